@@ -1,0 +1,1 @@
+"""What is solved: problems as users state them, and their checked, tensor form."""

@@ -1,0 +1,1 @@
+"""What is learned: blocks, the policies built from them, and the Keras model."""

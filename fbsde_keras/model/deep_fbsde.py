@@ -1,0 +1,271 @@
+"""The Keras model."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras import runtime
+from fbsde_keras.equation.adjoint import equation_of
+from fbsde_keras.equation.problem import Problem
+from fbsde_keras.equation.system import Equation
+from fbsde_keras.errors import Array, DivergenceError, brief, finite_array, whole
+from fbsde_keras.model import losses
+from fbsde_keras.model.export import export
+from fbsde_keras.model.pilot import Scales, pilot
+from fbsde_keras.model.policy import ArticlePolicy, Policy, TiedPolicy
+from fbsde_keras.runtime import Tensor
+from fbsde_keras.scheme import jumps
+from fbsde_keras.scheme.euler import Scheme
+from fbsde_keras.scheme.noise import TRAINING
+
+MOST_STEPS = 4096
+MOST_BYTES = 8 * 2**30
+FRESH = -1  # In place of a path number: the next path that the model has not seen.
+FILLER = -2  # And this, less a path number: a repeat that only fills up the last batch.
+
+
+class DeepFBSDE(keras.Model):
+    """Y0 as a weight, and Dense blocks for Z and for R at each time step.
+
+    Its input is a batch of path numbers [B], from which it makes the noise. Its output is the
+    terminal mismatch g(X_T) - Y_T [B, n], and its loss the mean of that vector's squared length.
+
+    Args:
+        problem: An `FBSDE` or a `Control`.
+        steps: The number of time steps.
+        layout: "tied" interpolates the steps' weights between `knots`, and starts from a pilot
+            simulation. "article" has independent steps that read X and Y, a random start, and
+            gradients through the whole scheme.
+        width: The units in a hidden layer.
+        knots: How many sets of weights span the horizon.
+        seed: Fixes the first weights and all noise.
+        dtype: "float32" or "float64".
+    """
+
+    def __init__(
+        self,
+        problem: Problem | Equation,
+        steps: int = 16,
+        layout: str = "tied",
+        width: int = 32,
+        knots: int = 2,
+        seed: int = 0,
+        dtype: str = "float32",
+    ) -> None:
+        steps, seed = whole("steps", steps, 1, MOST_STEPS), whole("seed", seed, 0, 2**62)
+        width, knots = whole("width", width, 1, 4096), whole("knots", knots, 1, MOST_STEPS)
+        if layout not in ("tied", "article"):
+            raise ValueError(f"layout must be 'tied' or 'article'; got {brief(layout)}.")
+        equation = problem if isinstance(problem, Equation) else equation_of(problem, dtype)
+        if layout == "article" and (equation.learns_control or equation.over_region):
+            raise ValueError("layout='article' needs one x0, and an argmax for a Control.")
+        super().__init__(dtype=equation.dtype, name="deep_fbsde")
+        self.equation, self.steps, self.layout, self.seed = equation, steps, layout, seed
+        self.steered = False
+        self.check_memory(1, width)
+        with runtime.computing():
+            scales: Scales = pilot(equation, seed, steps)
+        parts = (equation, scales, width, knots, np.random.default_rng(seed))
+        self.policy: Policy = (
+            TiedPolicy(*parts) if layout == "tied" else ArticlePolicy(*parts, steps)
+        )
+        # Kept as weights, so that a reloaded model goes on to paths that it has not seen.
+        self.drawn = self.add_weight((), "zeros", "int64", trainable=False, name="paths_drawn")
+        self._fault = self.add_weight((), "zeros", "int64", trainable=False, name="fault")
+        self._loss = keras.metrics.Mean("loss", self.dtype)
+        self.built = True
+        self.regrid(steps)
+
+    def regrid(self, steps: int) -> None:
+        """Sets the number of steps. Tied blocks work on any grid."""
+        self.steps = steps
+        self.policy.set_scales(first_step=np.array(1 if self.equation.over_region else 1 / steps))
+
+    @property
+    def y0(self) -> Tensor:
+        """The current Y0, [n], in the problem's units."""
+        return self.policy.y0
+
+    @property
+    def named_weights(self) -> dict[str, Any]:
+        """The weights under the names that checkpoints use."""
+        return {**self.policy.named_weights, "paths_drawn": self.drawn}
+
+    def export(self, filepath: Any) -> None:
+        """Writes the policy as a SavedModel, as `Solution.export` does."""
+        export(self.policy, self.steps, filepath, self.get_config())
+
+    def check_memory(self, batch: int, width: int | None = None) -> None:
+        """Refuses a training batch that would need more than the stated limit."""
+        floats = 12 * self.equation.breadth + 24 * (width or self.policy.width)
+        needed = batch * self.steps * floats * np.dtype(self.dtype).itemsize
+        if needed > MOST_BYTES:
+            raise ValueError(
+                f"{self.steps:,} steps on batches of {batch:,} paths would need about "
+                f"{needed / 2**30:,.0f} GB, and the limit is {MOST_BYTES / 2**30:.0f} GB. "
+                "Give fewer steps or a smaller batch_size."
+            )
+
+    def call(self, paths: Tensor) -> Tensor:
+        _, mismatch, fault = self._outcome(self._scheme(paths))()
+        self._note(fault)
+        return mismatch
+
+    def gradients(self, paths: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The weights' gradients on a batch, the terminal mismatch, and a fault code.
+
+        A batch that isn't finite gives zero gradients, so that it can't spoil the weights.
+        """
+        outcome = self._outcome(self._scheme(paths))
+        with tf.GradientTape() as tape:
+            objective, mismatch, fault = outcome()
+        weights = [weight.value for weight in self.trainable_weights]
+        slopes = tape.gradient(objective, weights, unconnected_gradients="zero")
+        slopes = [tf.convert_to_tensor(slope) for slope in slopes]
+        sound = tf.math.is_finite(objective + tf.add_n([tf.reduce_sum(s * s) for s in slopes]))
+        slopes = [tf.where(sound & (fault == 0), slope, tf.zeros_like(slope)) for slope in slopes]
+        return slopes, tf.where(sound, mismatch, tf.constant(np.nan, self.dtype)), fault
+
+    def train_step(self, data: Tensor) -> dict[str, Tensor]:
+        fresh = TRAINING + self.drawn.value + tf.range(data.shape[0], dtype=tf.int64)
+        slopes, mismatch, fault = self.gradients(tf.where(data == FRESH, fresh, data))
+        self.optimizer.apply(slopes, self.trainable_weights)
+        self.drawn.assign_add(data.shape[0])
+        self._note(fault)
+        return self._logs(data, mismatch)
+
+    def test_step(self, data: Tensor) -> dict[str, Tensor]:
+        return self._logs(data, self.call(data))
+
+    def predict_step(self, data: Tensor) -> Tensor:
+        return self.call(data)
+
+    def compile(self, optimizer: Any = None, jit_compile: bool = True, **kwargs: Any) -> None:
+        """As in Keras, but XLA is on by default, the loss is built in, and so is an Adam."""
+        if kwargs.get("loss") is not None or kwargs.get("metrics"):
+            raise ValueError(
+                "DeepFBSDE takes no loss or metrics: its loss is the terminal mismatch."
+            )
+        optimizer = keras.optimizers.Adam(3e-3) if optimizer is None else optimizer
+        super().compile(optimizer, jit_compile=jit_compile, **kwargs)
+
+    def fit(
+        self,
+        x: Any = None,
+        *,
+        batch_size: int = 256,
+        steps_per_epoch: int | None = None,
+        shuffle: bool = True,
+        callbacks: Any = None,
+        validation_data: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """As in Keras. `x` is a fixed set of path numbers, or how many, or None for fresh paths.
+
+        With fresh paths an epoch has `steps_per_epoch` batches, 100 by default.
+        """
+        if x is None:
+            batch_size = whole("batch_size", batch_size)
+            self.check_memory(batch_size)
+            count = whole("steps_per_epoch", 100 if steps_per_epoch is None else steps_per_epoch)
+            data = tf.data.Dataset.from_tensors(np.full(batch_size, FRESH, np.int64)).repeat(count)
+            steps_per_epoch = None
+        else:
+            data = self._batches(x, batch_size, shuffle)
+        if validation_data is not None:
+            validation_data = self._batches(validation_data, batch_size)
+        guard = keras.callbacks.LambdaCallback(on_epoch_end=self._check_epoch)
+        with runtime.computing():
+            return super().fit(
+                data,
+                steps_per_epoch=steps_per_epoch,
+                shuffle=False,
+                callbacks=[guard, *tf.nest.flatten(callbacks or [])],
+                validation_data=validation_data,
+                **kwargs,
+            )
+
+    def evaluate(self, x: Any = 4096, batch_size: int | None = None, **kwargs: Any) -> Any:
+        """The loss on a fixed set of paths, given as for `fit`."""
+        if not isinstance(x, tf.data.Dataset):
+            x = self._batches(x, batch_size or 256)
+        with runtime.computing():
+            loss = super().evaluate(x, **kwargs)
+        self._check_fault()
+        return loss
+
+    def predict(self, x: Any, batch_size: int | None = None, **kwargs: Any) -> Any:
+        """The terminal mismatch on a fixed set of paths, given as for `fit`."""
+        with runtime.computing():
+            mismatch = super().predict(self._batches(x, batch_size or 256), **kwargs)
+        self._check_fault()
+        return mismatch[: len(_path_numbers(x))]
+
+    def get_config(self) -> dict[str, Any]:
+        """The arguments that rebuild this model, given the problem."""
+        policy = self.policy
+        shape = {"steps": self.steps, "layout": self.layout, "width": policy.width}
+        return {**shape, "knots": policy.knots, "seed": self.seed, "dtype": self.dtype}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "DeepFBSDE":
+        raise ValueError(
+            "A file can't hold a problem's functions. Make DeepFBSDE(problem, ...) as before, "
+            "and call its load_weights with this file."
+        )
+
+    def _scheme(self, paths: Tensor) -> Scheme:
+        paths = tf.cast(paths, tf.int64)
+        paths = tf.where(paths <= FILLER, FILLER - paths, paths)
+        return Scheme(self.equation, self.seed, paths, self.steps)
+
+    def _outcome(self, scheme: Scheme) -> Any:
+        if self.layout == "article":
+            return lambda: losses.end_to_end(self.policy, scheme)
+        return losses.stepwise(self.policy, scheme, self.steered)
+
+    def _logs(self, paths: Tensor, mismatch: Tensor) -> dict[str, Tensor]:
+        counted = tf.cast(paths > FILLER, self.dtype)
+        self._loss.update_state(tf.reduce_sum(tf.square(mismatch), 1), counted)
+        return {"loss": self._loss.result()}
+
+    def _note(self, fault: Tensor) -> None:
+        """Keeps a fault code for Python, since XLA drops assertions."""
+        self._fault.assign(tf.maximum(self._fault.value, tf.cast(fault, tf.int64)))
+
+    def _check_fault(self) -> None:
+        fault = int(self._fault.numpy())
+        self._fault.assign(0)
+        jumps.check(fault)
+
+    def _check_epoch(self, epoch: int, logs: dict[str, float]) -> None:
+        self._check_fault()
+        if not np.isfinite(logs["loss"]):
+            raise DivergenceError(
+                f"The loss was not finite in epoch {epoch + 1}; those batches left the weights "
+                "alone. Try a lower learning rate or more steps, or let fk.solve choose them."
+            )
+
+    def _batches(self, paths: Any, size: int, shuffle: bool = False) -> Any:
+        """Batches of one size, which lets one compiled step serve them all."""
+        numbers = _path_numbers(paths)
+        size = min(whole("batch_size", size), len(numbers))
+        self.check_memory(size)
+        data = tf.data.Dataset.from_tensor_slices(numbers)
+        if shuffle:
+            data = data.shuffle(len(numbers), seed=self.seed + 1)
+        filler = tf.data.Dataset.from_tensor_slices(FILLER - numbers[: -len(numbers) % size])
+        return data.concatenate(filler).batch(size, drop_remainder=True)
+
+
+def _path_numbers(paths: Any) -> Array:
+    numbers = finite_array("x", paths)
+    if numbers.ndim == 0:
+        return np.arange(whole("x", numbers.item(), 1, 2**27))
+    if numbers.ndim != 1 or not numbers.size or (numbers % 1).any() or (numbers < 0).any():
+        raise ValueError(
+            f"x must be a count of paths or a list of their numbers; got {brief(paths)}."
+        )
+    return numbers.astype(np.int64)

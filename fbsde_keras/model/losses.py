@@ -1,0 +1,123 @@
+"""The two ways to train a policy on a batch of paths."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras.equation.adjoint import Adjoint
+from fbsde_keras.equation.state import Point
+from fbsde_keras.model.policy import EVERYTHING, Policy
+from fbsde_keras.model.sensitivity import Sensitivity
+from fbsde_keras.runtime import Tensor
+from fbsde_keras.scheme.euler import Scheme, Walker
+
+
+# The weight of a miss one horizon ahead. Below 1, the value block stands in for part of the
+# future, which lowers the noise in the gradient and moves no fixed point.
+MEMORY = 0.05
+
+
+class Outcome(NamedTuple):
+    """What to descend (a scalar), the terminal mismatch g(X_T) - Y_T [B, n], and a fault code."""
+
+    objective: Tensor
+    mismatch: Tensor
+    fault: Tensor
+
+
+def shoot(
+    policy: Policy, scheme: Scheme, keep: Callable[[Point], Any], x0: Tensor = None
+) -> tuple[Walker, Tensor, Any]:
+    """Steps X and Y together. Returns their ends, and `keep` of each step's starting point."""
+    equation, look = scheme.equation, policy.stepper(scheme.steps)
+
+    def body(step: Tensor, carry: tuple[Walker, Tensor]) -> tuple[Any, Any]:
+        walker, y = carry
+        point, bends = look(step, scheme.time(step), walker.x, y)
+        walker, increments = scheme.forward(walker, point, step)
+        change = scheme.backward(point, increments, equation.driver(point), bends)
+        return (walker, y + change), keep(point._replace(y=y))
+
+    walker, t = scheme.start(x0), scheme.time(0)
+    y = (
+        policy.value(t, walker.x)
+        if equation.over_region or x0 is not None
+        else tf.tile(policy.y0[None], [t.shape[0], 1])
+    )
+    u = tf.zeros([t.shape[0], equation.controls], equation.dtype)
+    like = keep(equation.at_rest(t, walker.x, y, u))
+    (walker, y), kept = scheme.record(body, (walker, y), like)
+    return walker, y, kept
+
+
+def end_to_end(policy: Policy, scheme: Scheme) -> Outcome:
+    """The article's way: descend the terminal mismatch through every step of X and Y.
+
+    The value block is regressed on the simulated Y on the side.
+    """
+    end, last, (x, y) = shoot(
+        policy, scheme, lambda p: (tf.stop_gradient(p.x), tf.stop_gradient(p.y))
+    )
+    mismatch = scheme.equation.terminal(end.x) - last
+    fit = policy.value(scheme.times(), tf.stop_gradient(x), scheme.steps) - tf.stop_gradient(y)
+    return Outcome(mean_square(mismatch) + mean_square(fit), mismatch, end.fault)
+
+
+def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outcome]:
+    """Simulates X, and returns a function that fits each step's blocks to what followed.
+
+    Step i's Y, Z and R descend the terminal mismatch of the Y that starts from the value block
+    at step i. Everything else is held fixed, so that the loss can't steer X or f. If
+    `steered`, W is tilted so that paths go where a steep driver draws its information from.
+    """
+    equation, steps, batch = scheme.equation, scheme.steps, scheme.batch
+
+    def steer(point: Point, step: Tensor) -> Tensor:
+        sensitivity = Sensitivity(policy, scheme, point, step)
+        return tf.clip_by_norm(
+            sensitivity.tilt(sensitivity.slopes()), tf.math.rsqrt(scheme.dt), [1]
+        )
+
+    reads = EVERYTHING if steered else equation.forward_reads
+    end, x, increments, tilt = scheme.paths(
+        lambda t, x: policy.point(t, x, reads), steer if steered else None
+    )
+    last = equation.terminal(end.x)
+
+    def outcome() -> Outcome:
+        point, bends = policy.evaluate(scheme.times(), x, groups=steps)
+        fixed = point.map(tf.stop_gradient)
+        driver = tf.stop_gradient(equation.driver(fixed))
+        predicted = point.y + scheme.backward(point, increments, driver, bends)
+        if steered:
+            # The tilt is no evidence about Z, so only the rest of dW may carry a gradient.
+            surprise = increments._replace(brownian=increments.brownian - tilt * scheme.dt)
+            informative = point.y + scheme.backward(point, surprise, driver, bends)
+            predicted = informative + tf.stop_gradient(predicted - informative)
+        following = tf.concat([fixed.y[batch:], last], 0)
+        misses = tf.reshape(following - predicted, [steps, batch * equation.n])
+        lag = np.arange(steps) - np.arange(steps)[:, None]
+        decay = tf.constant(MEMORY ** (np.maximum(lag, 0) / steps) * (lag > 0), misses.dtype)
+        errors = misses + tf.stop_gradient(tf.matmul(decay, misses))
+        y_std = policy.scales.y_std
+        objective = mean_square(tf.math.divide_no_nan(tf.reshape(errors, [-1, equation.n]), y_std))
+        if isinstance(equation, Adjoint) and equation.learns_control:
+            objective -= _ascent(equation, point.u, fixed)
+        mismatch = tf.reshape(tf.reduce_sum(misses, 0), [batch, equation.n])
+        return Outcome(objective, mismatch, end.fault)
+
+    return outcome
+
+
+def mean_square(values: Tensor) -> Tensor:
+    """The mean over paths of the squared length of [B, n]."""
+    return tf.reduce_sum(tf.square(values)) / values.shape[0]
+
+
+def _ascent(equation: Adjoint, u: Tensor, fixed: Point) -> Tensor:
+    """A term whose gradient moves u up the Hamiltonian, with outliers near a singularity tamed."""
+    slope = tf.stop_gradient(equation.ascent(fixed))
+    typical = tf.reduce_mean(tf.abs(slope), 0)
+    return tf.reduce_sum(tf.clip_by_value(slope, -30 * typical, 30 * typical) * u) / u.shape[0]

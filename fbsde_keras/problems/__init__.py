@@ -1,0 +1,60 @@
+"""Test problems as functions with parameters. Each result has a `reference`."""
+
+from fbsde_keras.problems.article import exponential, exponential_twin
+from fbsde_keras.problems.control import consumption, lq_dense, lq_jumps, portfolio
+from fbsde_keras.problems.coupled import (
+    controlled_brownian,
+    coupled_sine,
+    coupled_volatility,
+    long_horizon,
+)
+from fbsde_keras.problems.diffusions import (
+    allen_cahn,
+    burgers,
+    default_risk,
+    different_rates,
+    hjb,
+    quadratic_gradient,
+    reaction_diffusion,
+)
+from fbsde_keras.problems.jumps import (
+    cgmy_call,
+    coupled_merton,
+    jump_driver,
+    kou_call,
+    merton_basket,
+    merton_call,
+    self_exciting,
+    variance_gamma_call,
+)
+from fbsde_keras.problems.xva import cva, xva
+
+__all__ = [
+    "allen_cahn",
+    "burgers",
+    "cgmy_call",
+    "consumption",
+    "controlled_brownian",
+    "coupled_merton",
+    "coupled_sine",
+    "coupled_volatility",
+    "cva",
+    "default_risk",
+    "different_rates",
+    "exponential",
+    "exponential_twin",
+    "hjb",
+    "jump_driver",
+    "kou_call",
+    "long_horizon",
+    "lq_dense",
+    "lq_jumps",
+    "merton_basket",
+    "merton_call",
+    "portfolio",
+    "quadratic_gradient",
+    "reaction_diffusion",
+    "self_exciting",
+    "variance_gamma_call",
+    "xva",
+]

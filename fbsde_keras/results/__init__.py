@@ -1,0 +1,1 @@
+"""What comes back: the solution, its risk figures, its plots and its export."""

@@ -1,0 +1,248 @@
+"""The result of a solve."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras import runtime
+from fbsde_keras.equation.adjoint import Adjoint
+from fbsde_keras.errors import Array, brief, finite_array
+from fbsde_keras.model.deep_fbsde import DeepFBSDE
+from fbsde_keras.model.endpoints import Endpoints
+from fbsde_keras.model.export import export
+from fbsde_keras.results import hedging, plots
+from fbsde_keras.results.paths import Exposure, Paths, exposure, simulate
+from fbsde_keras.scheme.noise import SCORE
+from fbsde_keras.solver.ladder import Ladder
+from fbsde_keras.solver.objective import Scorer
+from fbsde_keras.solver.stage import Stage
+
+
+class Score(NamedTuple):
+    """A policy's objective, and by how much the learned policy beats it; with 95% half-widths."""
+
+    objective: float
+    objective_error: float
+    gap: float
+    gap_error: float
+
+
+class Solution:
+    """Y0 with its error bar, and Y, Z and R as functions.
+
+    The functions take a time `t` in [0, T], or one per state, and states `x` [B, d].
+
+    Attributes:
+        y0: [n].
+        y0_error: The half-width of a 95% interval around the continuous-time value, [n].
+        converged: Whether the tolerance was met and every check passed.
+        limits: If not, a sentence for each cause.
+        objective, objective_error: For a `Control`, the learned policy's expected reward.
+        model: The trained `DeepFBSDE`.
+        history: Lists of "iteration", "loss", "y0" and "learning_rate".
+        seconds: The time that this call spent in each phase.
+    """
+
+    def __init__(
+        self,
+        model: DeepFBSDE,
+        stage: Stage,
+        settings: dict[str, Any],
+        seconds: dict[str, float],
+        chief: bool,
+    ) -> None:
+        assert stage.verdict is not None
+        self._y0, self._objective, self.limits = stage.verdict
+        self.y0, self.y0_error = self._y0.value, self._y0.error
+        self.converged = not self.limits
+        self.objective = self._objective and float(self._objective.value[0])
+        self.objective_error = self._objective and float(self._objective.error[0])
+        self.model, self.history, self.seconds = model, stage.history, dict(seconds)
+        self._iterations, self._settings, self._chief = stage.iterations, settings, chief
+        self._equation = model.equation
+        self._endpoints = Endpoints(model.policy, model.steps)
+        self._traced: dict[str, Any] = {}
+
+    def y(self, t: Any, x: Any) -> Array:
+        """[B, n]."""
+        return self._field("y", t, x)
+
+    def z(self, t: Any, x: Any) -> Array:
+        """[B, n, m]."""
+        return self._field("z", t, x)
+
+    def r(self, t: Any, x: Any, w: Any = None) -> Array:
+        """[B, n, l]: at the marks `w` (a number, l numbers or [B, l]), or else the mean over marks."""
+        if w is None or not self._equation.l:
+            return self._field("r", t, x)
+        (t, x), marks, sources = self._states(t, x), finite_array("w", w), self._equation.l
+        if marks.shape == (len(x),) and sources == 1:
+            marks = marks[:, None]
+        if marks.shape not in ((), (sources,), (len(x), 1), (len(x), sources)):
+            raise ValueError(
+                f"w must be a number, {sources} numbers or [B, l] = [{len(x)}, {sources}]; "
+                f"got shape {list(marks.shape)}."
+            )
+        return self._call(
+            "r_at", self._endpoints.r_at, t, x, np.broadcast_to(marks, (len(x), sources))
+        )
+
+    def u(self, t: Any, x: Any) -> Array:
+        """The learned control, [B, controls]."""
+        self._control("u")
+        return self._field("u", t, x)
+
+    def gradient(self, t: Any, x: Any) -> Array:
+        """The gradient of Y in x, [B, n, d]: a price's delta. Z is this times sigma."""
+        return self._call("gradient", self._endpoints.gradient, *self._states(t, x))
+
+    def hedge(self, t: Any, x: Any, traded: Sequence[int] | None = None) -> Array:
+        """The holdings [B, n, d] that leave Y least variance, zero outside the `traded` components."""
+        chosen = hedging.components(self._equation, traded)
+
+        def holdings(t: Any, x: Any) -> dict[str, Any]:
+            point = self.model.policy.point(t, x, groups=None)
+            return {"hedge": hedging.least_variance(self._equation, point, chosen)}
+
+        return self._call(f"hedge {chosen}", holdings, *self._states(t, x))
+
+    def backtest(
+        self,
+        traded: Sequence[int] | None = None,
+        paths: int = 10_000,
+        seed: int = 0,
+        steps: int = 64,
+    ) -> hedging.Backtest:
+        """What is left at the horizon, on each path, after selling at Y0 and trading `traded`."""
+        chosen = hedging.components(self._equation, traded)
+        return hedging.backtest(self._endpoints, chosen, paths, seed, steps)
+
+    def simulate(self, paths: int = 1000, seed: int = 0, x0: Any = None) -> Paths:
+        """Fresh paths on the model's grid, from `x0` or else the problem's own start."""
+        return simulate(self._endpoints, paths, seed, self._start(x0))
+
+    def exposure(
+        self, paths: int = 20_000, seed: int = 0, quantiles: Any = (0.025, 0.975), x0: Any = None
+    ) -> Exposure:
+        """The law of Y(t, X_t) through time."""
+        return exposure(self._endpoints, paths, seed, quantiles, self._start(x0))
+
+    def score(self, policy: Any) -> Score:
+        """Scores your own policy, a constant or a function of `s`, on the objective's paths."""
+        equation, objective = self._control("score"), self._objective
+        assert objective is not None
+        seed = self.model.seed
+        ours, theirs = (
+            Scorer(self.model.policy, seed, rival) for rival in (None, equation.rival(policy))
+        )
+
+        def both(*job: int) -> Array:
+            rival = theirs(*job)
+            return np.hstack([rival, ours(*job) - rival])
+
+        ladder = Ladder(both, ours.batch, SCORE, objective.steps // 4, map)
+        with runtime.computing():
+            ladder.add(objective.paths)
+        found = ladder.estimate(objective.other)
+        return Score(*np.column_stack([found.value, found.error]).ravel().tolist())
+
+    def plot(self, path: Any = None) -> Any:
+        """A Matplotlib figure of training, paths, the terminal fit, Z and R; saved if given a path."""
+        sample = self.simulate(min(500, max(8, self._endpoints.chunk)))
+        last = self._equation.terminal(tf.constant(sample.x[:, -1])).numpy()
+        return plots.overview(self.history, self._y0, sample, last, path)
+
+    def export(self, path: Any) -> None:
+        """Writes the SavedModel. Among several workers, only the chief writes."""
+        if self._chief:
+            export(self.model.policy, self.model.steps, path, {**self._settings, **self.summary()})
+
+    def summary(self) -> dict[str, Any]:
+        """The result and its cost, as plain values fit for JSON."""
+        summary = {"y0": self.y0.tolist(), "y0_error": self.y0_error.tolist()}
+        if self._objective:
+            summary |= {"objective": self.objective, "objective_error": self.objective_error}  # type: ignore[dict-item]
+        cost = {"iterations": self._iterations, "paths": self._y0.paths, "seconds": self.seconds}
+        return {**summary, "converged": self.converged, "limits": self.limits, **cost}
+
+    def __repr__(self) -> str:
+        shown = min(len(self.y0), 6)
+        name = "Y0 (marginal value)" if self._objective else "Y0"
+        names = [f"{name}[{k}]" for k in range(shown)] if len(self.y0) > 1 else [name]
+        rows = list(zip(names, map(_with_error, self.y0, self.y0_error), strict=False))
+        if shown < len(self.y0):
+            rows.append(("...", f"{len(self.y0) - shown} more components"))
+        if self._objective:
+            rows.insert(
+                0, ("objective", _with_error(self._objective.value[0], self._objective.error[0]))
+            )
+        verdict = "yes" if self.converged else "NO"
+        rows.append(
+            ("converged", f"{verdict} (rtol {self._settings['rtol']:g}; +- is a 95% interval)")
+        )
+        rows += [("", limit) for limit in self.limits]
+        cost = (
+            f"{sum(self.seconds.values()):.1f} s on {'GPU' if runtime.on_gpu() else 'CPU'}: "
+            f"{self._iterations:,} iterations at {self.model.steps} steps, "
+            f"then {self._y0.paths:,} paths at up to {self._y0.steps}"
+        )
+        width = max(len(label) for label, _ in rows)
+        return "\n".join(f"{label:<{width}}  {text}" for label, text in [*rows, ("cost", cost)])
+
+    def _control(self, method: str) -> Adjoint:
+        if not isinstance(self._equation, Adjoint):
+            raise TypeError(f"solution.{method} needs an fk.Control; this solves an fk.FBSDE.")
+        return self._equation
+
+    def _start(self, x0: Any) -> Array:
+        if x0 is None:
+            return self._equation.x0
+        x = self._states(0.0, x0)[1]
+        if len(x) != 1:
+            raise ValueError(
+                f"x0 must be one state of {self._equation.d} numbers; got {brief(x0)}."
+            )
+        return x[0]
+
+    def _states(self, t: Any, x: Any) -> tuple[Array, Array]:
+        d, horizon = self._equation.d, self._equation.horizon
+        times, given = finite_array("t", t).reshape(-1, 1), finite_array("x", x)
+        states = given.reshape(-1, d) if given.ndim < 2 and (d == 1 or given.size == d) else given
+        if states.ndim != 2 or states.shape[1] != d:
+            raise ValueError(f"x must have the shape [B, {d}]; got {list(given.shape)}.")
+        if len(times) not in (1, len(states)):
+            raise ValueError(
+                f"t must be one time or {len(states)}, one per state; got {len(times)}."
+            )
+        if ((times < 0) | (times > horizon * (1 + 1e-6))).any():
+            raise ValueError(f"t must be in [0, {horizon:g}]; got {brief(t)}.")
+        return np.broadcast_to(times, (len(states), 1)), states
+
+    def _field(self, name: str, t: Any, x: Any) -> Array:
+        function = functools.partial(self._endpoints.fields, names=name)
+        return self._call(name, function, *self._states(t, x))
+
+    def _call(self, key: str, function: Callable[..., dict[str, Any]], *inputs: Array) -> Array:
+        dtype, endpoints = self._equation.dtype, self._endpoints
+        if key not in self._traced:
+            specs = [tf.TensorSpec([None, value.shape[1]], dtype) for value in inputs]
+            whole_batch = tf.function(
+                lambda *parts: endpoints.any_size(function, *parts), autograph=False
+            )
+            self._traced[key] = whole_batch.get_concrete_function(*specs)
+        with runtime.computing():
+            (value,) = self._traced[key](*(tf.constant(value, dtype) for value in inputs)).values()
+        return value.numpy()
+
+
+def _with_error(value: float, error: float) -> str:
+    """The value to the digits that its error bar supports."""
+    digits = (
+        int(np.clip(np.floor(np.log10(abs(value))) - np.floor(np.log10(error)) + 2, 1, 15))
+        if value and error
+        else 7
+    )
+    return f"{value:#.{digits}g} +- {error:.2g}"

@@ -1,0 +1,1 @@
+"""How paths are made: random numbers, jump clocks and the Euler step."""

@@ -1,0 +1,202 @@
+"""The jumps of one family over one step, with every jump counted.
+
+Each source holds a unit exponential clock that runs down at its rate, and jumps when it runs
+out (the next-reaction method). Clocks and marks are numbered by jump, not by step, so a path
+has the same jumps on every grid.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras.equation.family import Family
+from fbsde_keras.equation.state import Point
+from fbsde_keras.errors import Array
+from fbsde_keras.runtime import Tensor
+from fbsde_keras.scheme.noise import Noise, alias_table
+
+MOST_JUMPS = 10_000
+NEGATIVE_RATE, INFINITE_RATE, TOO_MANY_JUMPS = 3, 2, 1
+FAULTS = {
+    NEGATIVE_RATE: "A jump rate turned negative along a path. If the model keeps it positive and "
+    "only the Euler step doesn't, write ops.maximum(rate, 0) or give more steps.",
+    INFINITE_RATE: "A jump rate turned infinite or NaN along a path whose state was finite.",
+    TOO_MANY_JUMPS: f"A path needs more than {MOST_JUMPS:,} jumps in one step. Give more steps, "
+    "or model such frequent jumps as a diffusion.",
+}
+
+
+class RateError(ValueError):
+    """A rate that the sampler can't honour."""
+
+
+def check(fault: Tensor) -> None:
+    """Raises for the fault code that a simulation returned, if there is one."""
+    if int(fault):
+        raise RateError(FAULTS[int(fault)])
+
+
+class Clocks(NamedTuple):
+    """For each source, [B, sources]: what is left on its clock, and how often it has jumped."""
+
+    left: Tensor
+    count: Tensor
+
+
+class Moves(NamedTuple):
+    """One family's noise over a step.
+
+    Attributes:
+        basis: The compensated sum of each basis function over the jumps, [B, sources, basis].
+        squares: The quadratic variation of that sum along the family's `shape`, [B, sources].
+    """
+
+    basis: Tensor
+    squares: Tensor
+
+
+@functools.lru_cache(maxsize=16)
+def _alias(weights: bytes) -> tuple[Array, Array]:
+    return alias_table(np.frombuffer(weights))
+
+
+def draw_marks(
+    family: Family, noise: Noise, stream: int, at: Tensor, weights: Array
+) -> tuple[Tensor, Tensor]:
+    """Marks [B, sources] from the law's atoms with these weights, and their indices."""
+    atoms = family.law.atoms
+    if len(atoms) == 1:
+        return float(atoms[0]), 0
+    index = noise.choice(stream, at, family.sources, _alias(weights.tobytes()))
+    return tf.gather(atoms.astype(noise.dtype), index), index
+
+
+class Sampler:
+    """Moves X by one family's jumps, and gives the martingale increments that R multiplies."""
+
+    def __init__(self, family: Family, noise: Noise, stream: int) -> None:
+        self.family, self.noise = family, noise
+        self._clock, self._mark, self._check, self.small_stream = range(stream, stream + 4)
+        self._share = float(family.law.jumping.sum())
+        self._weights = family.law.jumping / self._share
+        basis = family.basis.table
+        self._table = np.column_stack([basis, (basis @ family.shape) ** 2])
+        reads = family.size_term.reads
+        # A rate that reads x must see each jump before the next, as a default does.
+        self._in_order = "x" in family.rate_term.reads
+        # A size that reads Y, Z or R must stay with the x that they were computed at.
+        frozen = "x" not in reads or bool(reads & set("yzr"))
+        self._frozen = frozen and not family.marked and not self._in_order
+
+    def start(self) -> Clocks:
+        count = tf.zeros([self.noise.batch, self.family.sources], tf.int32)
+        return Clocks(self._new_clock(count), count)
+
+    def step(
+        self, point: Point, x: Tensor, clocks: Clocks, dt: Tensor, at: Tensor, small: Tensor
+    ) -> tuple[Tensor, Moves, Clocks, Tensor]:
+        """Jumps on from `x`, with the rest of the state frozen at `point`.
+
+        `small` is a Brownian increment [B, sources * diffused atoms] that stands for small jumps.
+        Returns the new x, its noise, the clocks and a fault code.
+        """
+        family, law = self.family, self.family.law
+        # A loop of unknown length has no gradient under XLA.
+        start = point._replace(x=x).map(tf.stop_gradient)
+        moved, sums, exposure, clocks, fault = self._run(start, clocks, dt)
+        sums, squares = sums[..., :-1], sums[..., -1]
+        increments = sums - exposure[..., None] * (self._weights @ family.basis.table)
+        if self._frozen:
+            counts = (increments if family.compensated else sums)[..., 0]
+            return (
+                x + family.size(point, 1.0).move(counts),
+                Moves(increments, squares),
+                clocks,
+                fault,
+            )
+        x = moved + (x - start.x)
+        if family.compensated and len(law.atoms) > 1:
+            x -= self._missed_mean(start, dt, at)
+        for index, atom in enumerate(law.diffused):
+            noise = small[:, index :: len(law.diffused)]
+            rate = tf.maximum(family.rate(start), 0) * law.weights[atom]
+            count = noise * tf.sqrt(rate)
+            squares += rate * dt * self._table[atom, -1]
+            x += family.size(start, float(law.atoms[atom])).move(count)
+            increments += count[..., None] * family.basis.table[atom]
+        return x, Moves(increments, squares), clocks, fault
+
+    def _run(self, start: Point, clocks: Clocks, dt: Tensor) -> tuple:
+        family, shape = self.family, list(clocks.left.shape)
+        dtype = start.x.dtype
+
+        def more(turn: Tensor, time: Tensor, *_: Tensor) -> Tensor:
+            return tf.reduce_any(time > 0) & (turn <= MOST_JUMPS)
+
+        def once(turn, time, x, sums, exposure, left, count, fault):  # type: ignore[no-untyped-def]
+            point = start._replace(x=x)
+            rate, found = self._rate(point, dt)
+            wait = tf.where(rate > 0, left / rate, tf.constant(np.inf, dtype))
+            if self._in_order and family.sources > 1:
+                first = tf.one_hot(tf.argmin(wait, 1), family.sources, True, False)
+                wait = tf.reduce_min(wait, 1, keepdims=True)
+                fires = first & (wait < time)
+            else:
+                fires = wait < time
+            elapsed = tf.minimum(wait, time)
+            jumped, spent = tf.cast(fires, dtype), rate * elapsed
+            w, basis = self._marks(self._mark, count, self._table)
+            if not self._frozen:
+                move = family.size(point, w).move(jumped)
+                if family.compensated:
+                    move -= family.mean_size(point, self._weights).move(spent)
+                x += move
+            count += tf.cast(fires, tf.int32)
+            left = tf.where(fires, self._new_clock(count), tf.maximum(left - spent, 0))
+            sums += jumped[..., None] * basis
+            fault = tf.maximum(fault, found)
+            time = tf.where(fault > 0, tf.zeros_like(time), time - elapsed)
+            return turn + 1, time, x, sums, exposure + spent, left, count, fault
+
+        zeros = tf.zeros(shape, dtype)
+        sums = tf.zeros([*shape, self._table.shape[1]], dtype)
+        first = (0, zeros + dt, start.x, sums, zeros, *clocks, 0)
+        _, time, x, sums, exposure, left, count, fault = tf.nest.map_structure(
+            tf.stop_gradient, tf.while_loop(more, once, first)
+        )
+        unfinished = tf.cast(tf.reduce_any(time > 0), tf.int32) * TOO_MANY_JUMPS
+        return x, sums, exposure, Clocks(left, count), tf.maximum(fault, unfinished)
+
+    def _rate(self, point: Point, dt: Tensor) -> tuple[Tensor, Tensor]:
+        """The rates of true jumps, and a fault code. Paths that have blown up jump no more."""
+        family = self.family
+        rate = family.rate(point) * self._share
+        sound = tf.constant(True)
+        for field in family.rate_term.reads - {"t"}:
+            for value in tf.nest.flatten(getattr(point, field)):
+                flat = tf.reshape(value, [value.shape[0], -1])
+                sound &= tf.reduce_all(tf.math.is_finite(flat), 1, keepdims=True)
+        rate = tf.where(sound, rate, tf.zeros_like(rate))
+        code = tf.where(
+            rate < 0, NEGATIVE_RATE, tf.where(rate * dt > MOST_JUMPS, TOO_MANY_JUMPS, 0)
+        )
+        return rate, tf.reduce_max(tf.where(tf.math.is_finite(rate), code, INFINITE_RATE))
+
+    def _new_clock(self, count: Tensor) -> Tensor:
+        return self.noise.exponential(self._clock, count, self.family.sources)
+
+    def _marks(self, stream: int, at: Tensor, table: Array) -> tuple[Tensor, Tensor]:
+        """Marks [B, sources], and their rows of `table`."""
+        w, index = draw_marks(self.family, self.noise, stream, at, self._weights)
+        return w, tf.gather(table.astype(self.noise.dtype), index)
+
+    def _missed_mean(self, point: Point, dt: Tensor, at: Tensor) -> Tensor:
+        """An unbiased estimate of the compensator that the nodes miss; zero if they are exact."""
+        family = self.family
+        w, shares = self._marks(self._check, at, family.interpolation)
+        exposure = family.rate(point) * self._share * dt
+        sizes = enumerate(family.node_sizes(point))
+        fitted = sum(size.move(exposure * shares[..., q]) for q, size in sizes)
+        return family.size(point, w).move(exposure) - fitted

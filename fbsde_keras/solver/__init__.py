@@ -1,0 +1,1 @@
+"""How a tolerance is reached: training, estimation, and the decisions between them."""

@@ -1,0 +1,54 @@
+"""How wrong the learned Y, Z and R still are, and what that can do to Y0."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fbsde_keras.errors import Array, DivergenceError
+from fbsde_keras.scheme.noise import AUDIT
+from fbsde_keras.solver.ladder import Ladder, Mapper
+from fbsde_keras.solver.sampling import Sampler
+
+SAFETY = 2.0
+
+
+class Audit(NamedTuple):
+    """Findings, [n] each.
+
+    Attributes:
+        y_error: The value block's root mean squared error along paths.
+        bias: A bound on the second-order effect on Y0 of the errors in Y, Z and R.
+        tilt: The mean of the integral of the squared drift that `Sensitivity.tilt` gives W.
+    """
+
+    y_error: Array
+    bias: Array
+    tilt: float
+
+
+def audit(sampler: Sampler, ladder: Ladder, mapper: Mapper) -> Audit:
+    """Measures the errors, then feeds errors of that size to the effective driver."""
+    equation = sampler.equation
+    zero = np.zeros(equation.n)
+    if not sampler.reads or equation.learns_control:  # The equation that was sampled is linear.
+        return Audit(zero, zero, 0.0)
+    steps, batch = 4 * ladder.base, sampler.batch
+
+    def squared_error(index: int) -> Array:
+        """Two continuations from one state share the value block's error there, and nothing else."""
+        stop, first = steps * (1 + 2 * index) // 4, AUDIT + 3 * index * batch
+        x = sampler(first, steps, span=(0, stop)).x
+        a, b = (sampler(first + k * batch, steps, 1, x, (stop, steps)).correction for k in (1, 2))
+        return np.abs((a * b).mean(0)) + (a * b).std(0) / np.sqrt(batch)
+
+    y_error = zero
+    if "y" in sampler.reads:
+        y_error = np.sqrt(np.mean(list(mapper(squared_error, range(2))), 0))
+    # The part of the variance that a finer grid doesn't remove is due to Z and R.
+    middle, fine = ladder.variances[3:]
+    residual = np.sqrt(np.clip(2 * fine - middle, fine / 3, fine))
+    shaken = sampler(AUDIT + 6 * batch, steps // 2, errors=(y_error, residual))
+    bias = SAFETY * np.abs(shaken.curvature.mean(1)).sum(0)
+    if not np.isfinite(bias + y_error).all():
+        raise DivergenceError("The learned solution gave paths that were not finite.")
+    return Audit(y_error, bias, float(shaken.tilt.mean()))

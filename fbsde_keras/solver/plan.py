@@ -1,0 +1,108 @@
+"""What the user asked for, and the rounds of training that `solve` chooses to meet it."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from fbsde_keras import runtime
+from fbsde_keras.equation.system import Equation
+from fbsde_keras.errors import Array, positive, whole
+from fbsde_keras.model.deep_fbsde import MOST_STEPS
+from fbsde_keras.solver.training import CHUNK
+
+FINEST_TRAINING = 256
+WIDEST = 128
+
+
+@dataclasses.dataclass
+class Settings:
+    """The arguments of `solve` that decide its result."""
+
+    rtol: float
+    atol: float
+    seed: int
+    steps: int | None
+    max_iterations: int
+    max_paths: int | None
+    dtype: Any
+
+    def __post_init__(self) -> None:
+        self.rtol, self.atol = positive("rtol", self.rtol), positive("atol", self.atol, True)
+        if self.rtol >= 1:
+            raise ValueError(f"rtol is a fraction, such as 1e-3 for 0.1%; got {self.rtol:g}.")
+        self.seed = whole("seed", self.seed, 0, 2**62)
+        self.max_iterations = whole("max_iterations", self.max_iterations)
+        if self.steps is not None:
+            self.steps = whole("steps", self.steps, 1, MOST_STEPS)
+        if self.max_paths is not None:
+            self.max_paths = whole("max_paths", self.max_paths, 1, 2**40)
+
+    def tolerance(self, value: Array, error: Array, spread: Array) -> Array:
+        """The error allowed in each component.
+
+        A value that can't be told from zero has no relative error, so its `spread` over paths
+        stands in for its size.
+        """
+        size = np.where(
+            np.abs(value) <= 2 * error, np.maximum(np.abs(value), spread), np.abs(value)
+        )
+        return np.maximum(self.rtol * size, self.atol)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One round of training.
+
+    Attributes:
+        rate: The highest learning rate.
+        steered: Whether W is tilted to follow the driver's dependence on Z.
+    """
+
+    steps: int
+    batch: int
+    iterations: int
+    width: int
+    rate: float = 0.015
+    steered: bool = False
+
+    @classmethod
+    def first(cls, equation: Equation, settings: Settings) -> "Plan":
+        demanding = bool(equation.forward_reads) or equation.over_region
+        steps = settings.steps or min(
+            FINEST_TRAINING, max(32 if demanding else 16, equation.fewest_steps)
+        )
+        effort = np.clip((1e-3 / settings.rtol) ** 0.25, 0.5, 2)
+        tangled = equation.rows.stored > 1
+        length = effort * (1200 if equation.over_region else 600 if demanding or tangled else 300)
+        states = (2048 if equation.breadth > 64 else 4096) * (16 if runtime.on_gpu() else 1)
+        batch = max(32, states // steps)
+        return cls(steps, batch, CHUNK * round(length / CHUNK), 64 if tangled else 32)
+
+    def longer(self, settings: Settings, finer: bool, wider: bool, steered: bool) -> "Plan":
+        """The round after one that fell short."""
+        steps = self._finer(settings) if finer else self.steps
+        return dataclasses.replace(
+            self,
+            steps=steps,
+            batch=max(min(self.batch, 64), self.batch * self.steps // steps),
+            iterations=self.iterations * 2,
+            width=min(WIDEST, self.width * 2) if wider else self.width,
+            rate=self.rate * 0.7,
+            steered=self.steered or steered,
+        )
+
+    def safer(self, settings: Settings, equation: Equation) -> "Plan":
+        """The round to try after one that blew up."""
+        reads_z = "z" in equation.driver_reads | equation.forward_reads
+        return dataclasses.replace(
+            self,
+            steps=self._finer(settings),
+            batch=max(min(self.batch, 64), self.batch // 2),
+            iterations=max(self.iterations, 500),
+            rate=self.rate / 2,
+            steered=reads_z and equation.m > 0 and not equation.controls,
+        )
+
+    def _finer(self, settings: Settings) -> int:
+        return settings.steps or max(self.steps, min(FINEST_TRAINING, 2 * self.steps))
