@@ -26,6 +26,13 @@ def as_path(name: str, value: Any) -> Path:
     return Path(value).expanduser()
 
 
+def check_parent(path: Path) -> None:
+    """Refuses a path whose folder can't be made or written to."""
+    nearest = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise ValueError(f"Can't write {path}: {nearest} is not a folder that can be written to.")
+
+
 def header(version: int, settings: dict[str, Any]) -> dict[str, Any]:
     packages = {module.__name__: module.__version__ for module in (tf, keras, np, scipy)}
     return {

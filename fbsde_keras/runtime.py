@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -55,7 +56,7 @@ def start() -> None:
             for gpu in _GPUS:
                 tf.config.experimental.set_memory_growth(gpu, True)
         # A constant that XLA must fold makes the MLIR bridge speak too.
-        compiled(lambda x: tf.gather(x, [0]) + tf.einsum("i->i", x))(tf.ones([1]))
+        Compiled(lambda x: tf.gather(x, [0]) + tf.einsum("i->i", x))(tf.ones([1]))
 
 
 def on_gpu() -> bool:
@@ -63,9 +64,27 @@ def on_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-def compiled(function: Callable[..., Any]) -> Any:
-    """The function as one XLA program."""
-    return tf.function(function, jit_compile=True, autograph=False)
+class Compiled:
+    """A function of arrays as one XLA program, traced for the shapes of its first call.
+
+    Unlike a bare `tf.function`, it doesn't take a process's many solves for careless retracing.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = tf.function(function, jit_compile=True, autograph=False)
+        self._traced: Any = None
+        self._lock = threading.Lock()
+
+    def trace(self, *like: Any) -> Any:
+        with self._lock:
+            if self._traced is None:
+                specs = tf.nest.map_structure(lambda v: tf.TensorSpec(v.shape, v.dtype), like)
+                self._traced = self.function.get_concrete_function(*specs)
+        return self._traced
+
+    def __call__(self, *inputs: Any) -> Any:
+        inputs = tf.nest.map_structure(tf.convert_to_tensor, inputs)
+        return self.trace(*inputs)(*inputs)
 
 
 @contextlib.contextmanager

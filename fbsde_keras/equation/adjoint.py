@@ -143,10 +143,7 @@ class Adjoint(Equation):
                     "maximum principle holds the jump measure fixed, so it misses the effect of "
                     "x or u on a rate."
                 )
-        if not any(
-            "u" in reads
-            for reads in (self.drift_term.reads, self.reward_term.reads, *self._noise_reads())
-        ):
+        if "u" not in self.drift_term.reads | self.reward_term.reads | self.noise_reads:
             raise ValueError(
                 "No coefficient of this Control reads s.u, so there is nothing to choose."
             )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from fbsde_keras.runtime import Tensor
+from fbsde_keras.runtime import Tensor, finite
 
 
 def solve_psd(gram: Tensor, rows: Tensor) -> Tensor:
@@ -26,6 +26,9 @@ class Loading(NamedTuple):
     @property
     def diagonal(self) -> bool:
         return len(self.values.shape) == 2
+
+    def finite(self) -> "Loading":
+        return Loading(finite(self.values))
 
     def move(self, noise: Tensor) -> Tensor:
         """Noises [B, k] to a move of X [B, d]."""

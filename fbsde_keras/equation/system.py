@@ -86,9 +86,14 @@ class Equation:
         return self.entries + self.rows.stored * self.d + matrices // 4
 
     @property
+    def noise_reads(self) -> set[str]:
+        """The fields of `s` that sigma and the jumps read."""
+        return self.diffusion_term.reads.union(*(family.reads for family in self.families))
+
+    @property
     def forward_reads(self) -> set[str]:
         """Which of y, z, r and u the step of X needs."""
-        return self.needs(self.drift_term.reads.union(*self._noise_reads()))
+        return self.needs(self.drift_term.reads | self.noise_reads)
 
     @property
     def driver_reads(self) -> set[str]:
@@ -109,6 +114,14 @@ class Equation:
 
         speed = max(steepest(self.mean_drift, "x"), steepest(self.driver, "y"))
         return int(2 ** np.ceil(np.log2(np.clip(2 * speed * self.horizon, 1, 4096))))
+
+    @functools.cached_property
+    def picks(self) -> bool:
+        """Whether g follows one component at a time, as a best-of or worst-of payoff does."""
+        if self.d < 3 or self.rows.separable:
+            return False
+        moved = self.jacobian(self.terminal, self.probes(32).x).numpy()[1:].any(1)
+        return bool(moved.sum(1).max() == 1 and moved.any(0).sum() > 2)
 
     def needs(self, reads: set[str]) -> set[str]:
         """The learned quantities behind the fields that a coefficient reads."""
@@ -148,6 +161,11 @@ class Equation:
         rows = self.rows
         slope = runtime.gradient(lambda copies: rows.own(function(copies)), rows.copies(x))
         return rows.stack(runtime.finite(slope))
+
+    def exposures(self, point: Point, slope: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Z and R if Y were linear in x, with the gradient `slope` [B, stored rows, d]."""
+        z = self.diffusion(point).finite().pull(slope) if self.m else point.z
+        return z, tuple(family.pull(point, slope) for family in self.families)
 
     def state(self, point: Point) -> State:
         """The point as a user sees it, with Z and R as whole matrices."""
@@ -196,9 +214,6 @@ class Equation:
 
     def _admissible(self, u: Tensor) -> Tensor:
         return u
-
-    def _noise_reads(self) -> list[set[str]]:
-        return [self.diffusion_term.reads, *(family.reads for family in self.families)]
 
     def _coefficient(self, name: str, term: Term, allowed: str | None = None) -> Coefficient:
         def arguments(inputs: tuple, reads: set[str]) -> tuple:

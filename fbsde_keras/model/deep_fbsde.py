@@ -1,5 +1,6 @@
 """The Keras model."""
 
+import itertools
 from typing import Any
 
 import keras
@@ -135,6 +136,35 @@ class DeepFBSDE(keras.Model):
         self.drawn.assign_add(data.shape[0])
         self._note(fault)
         return self._logs(data, mismatch)
+
+    def make_train_function(self, force: bool = False) -> None:
+        """Puts all of an execution's steps in one XLA call.
+
+        Keras would make a call for each, and XLA takes fresh memory for every call.
+        """
+        most = self.steps_per_execution
+        if most == 1 or not self.jit_compile or self.run_eagerly or tf.distribute.has_strategy():
+            super().make_train_function(force)
+            return
+        if self.train_function is not None and not force:  # type: ignore[has-type]
+            return
+        if not self.optimizer.built:
+            self.optimizer.build(self.trainable_weights)
+
+        @tf.function(jit_compile=True, autograph=False)
+        def several(batches: Tensor, count: Tensor) -> dict[str, Tensor]:
+            def body(index: Tensor, _: Any) -> Any:
+                return index + 1, self.train_step(batches[index])
+
+            return tf.while_loop(lambda i, _: i < count, body, (0, {"loss": self._loss.result()}))[
+                1
+            ]
+
+        def train_function(iterator: Any) -> dict[str, Tensor]:
+            batches = [next(iterator), *itertools.islice(iterator, most - 1)]
+            return several(tf.stack((batches * most)[:most]), tf.constant(len(batches)))
+
+        self.train_function = train_function
 
     def test_step(self, data: Tensor) -> dict[str, Tensor]:
         return self._logs(data, self.call(data))

@@ -85,7 +85,7 @@ class Endpoints:
 
     @functools.cached_property
     def compiled_simulate(self) -> Any:
-        return runtime.compiled(self.simulate)
+        return runtime.Compiled(self.simulate)
 
     def _named(self, point: Point, names: str) -> dict[str, Tensor]:
         state = self.equation.state(point)

@@ -22,8 +22,7 @@ MANIFEST = "assets.extra/fbsde_keras.json"
 
 def export(policy: Policy, steps: int, path: Any, settings: dict[str, Any]) -> None:
     """Writes beside `path`, then moves into place, so that a failure leaves `path` as it was."""
-    target = files.as_path("path", path).resolve()
-    check_replaceable(target)
+    target = check_replaceable(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(prefix=".fbsde-export-", dir=target.parent))
     draft, earlier = staging / "new", staging / "earlier"
@@ -64,10 +63,12 @@ def load(path: Any) -> Any:
         return tf.saved_model.load(str(folder))
 
 
-def check_replaceable(target: Path) -> None:
+def check_replaceable(path: Any) -> Path:
     """Refuses a path where an export would destroy anything but an earlier export."""
+    target = files.as_path("path", path).resolve()
+    files.check_parent(target)
     if not target.exists() or (target.is_dir() and not any(target.iterdir())):
-        return
+        return target
     if not (target / MANIFEST).is_file():
         raise ValueError(f"{target} exists and is not an fbsde_keras export. Give another path.")
     extra = set(_files(target)) - {MANIFEST, *_manifest(target)["sha256"]}
@@ -76,6 +77,7 @@ def check_replaceable(target: Path) -> None:
             f"{target} holds {min(extra)}, which is not part of the export and would be lost. "
             "Move it, or give another path."
         )
+    return target
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

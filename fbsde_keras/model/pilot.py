@@ -49,13 +49,6 @@ class Scales(NamedTuple):
     first_step: Any
 
 
-def linearised(equation: Equation, rest: Point, slope: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Z and R if Y were linear in x, with gradient `slope` [B, stored rows, d]."""
-    rest = equation.complete(rest)
-    z = finite(equation.diffusion(rest).pull(slope)) if equation.m else rest.z
-    return z, tuple(finite(family.pull(rest, slope)) for family in equation.families)
-
-
 def pilot(equation: Equation, seed: int, steps: int) -> Scales:
     """Simulates with Y = g(X) plus a trend, on a finer grid if this one is unstable."""
     first = min(256, max(min(steps, 8), equation.fewest_steps))
@@ -93,7 +86,8 @@ def _pilot(equation: Equation, seed: int, steps: int) -> Scales | None:
             y = equation.terminal(x) + tf.gather(trend.astype(dtype), step)
             point = equation.at_rest(t, x, y, u)
         if reads & {"z", "r"}:
-            z, r = linearised(equation, point, equation.jacobian(equation.terminal, x))
+            slope = equation.jacobian(equation.terminal, x)
+            z, r = equation.exposures(equation.complete(point), slope)
             point = point._replace(z=z, r=r)
         return equation.complete(point)
 

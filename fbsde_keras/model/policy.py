@@ -1,7 +1,7 @@
 """Y, Z, R and u as functions of time and state, made of Dense blocks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -13,11 +13,12 @@ from fbsde_keras.equation.state import Point
 from fbsde_keras.equation.system import Equation
 from fbsde_keras.errors import Array
 from fbsde_keras.model.blocks import Block
-from fbsde_keras.model.pilot import Scales, linearised
+from fbsde_keras.model.pilot import Scales
 from fbsde_keras.runtime import Tensor, finite
 
 EVERYTHING = frozenset("yzru")
 WIDEST_SKIP = 64
+Y0_GAIN = 5.0  # One weight must cover as much ground per iteration as a whole block.
 Stepper = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Point, Tensor]]
 
 
@@ -29,12 +30,14 @@ class Features(NamedTuple):
         shares: Each knot's part in the weights, [groups, knots].
         left: The fraction of the horizon that remains, [B, 1].
         g: g(x), [B, n].
+        leaders: Where g picks a component: the gradients of a soft maximum and minimum, [B, d].
     """
 
     inputs: Tensor
     shares: Tensor
     left: Tensor
     g: Tensor
+    leaders: list[Tensor]
 
 
 class Policy(keras.layers.Layer):
@@ -43,9 +46,6 @@ class Policy(keras.layers.Layer):
     Methods take t [B, 1] and x [B, d]. Where the batch is `groups` equal runs, each at one
     time, saying so saves mixing the knots' weights for every path.
     """
-
-    # One weight must cover as much ground per iteration as a whole block.
-    _y0_gain = 5.0
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Policy(keras.layers.Layer):
         self.start = self._weight("y0", np.zeros(equation.n))
         rows, d = equation.rows, equation.d
         self._indexed = d > 1 and not rows.separable and rows.n <= 8
-        self._summaries = 2 + rows.n * (1 + self._indexed)
+        self._summaries = 2 + rows.n * (1 + self._indexed) + 2 * equation.picks
         self._inputs = self._summaries + d
         self._skip = 2 if rows.separable else self._inputs if d <= WIDEST_SKIP else self._summaries
         self._add_block("y", rows.n, rows.n)
@@ -86,7 +86,7 @@ class Policy(keras.layers.Layer):
     def y0(self) -> Tensor:
         """[n]."""
         scales = self.scales
-        return scales.y0 + self._y0_gain * scales.y_std * self.start.value
+        return scales.y0 + Y0_GAIN * scales.y_std * self.start.value
 
     def set_y0(self, y0: Array) -> None:
         """Moves Y0, and with it the value function near t = 0."""
@@ -202,10 +202,20 @@ class Policy(keras.layers.Layer):
         parts.append((g - scales.g_mean) / (scales.g_std * _crowding(equation.n)))
         if self._indexed:
             parts.append(tf.matmul(centred, scales.slope, transpose_b=True) / scales.index_std)
+        leaders = []
+        if equation.picks:
+            unit = tf.reduce_mean(scales.x_std)
+            # How sharply the chance of ending in the lead depends on a component's place.
+            sharpness = tf.math.rsqrt((left + 0.03) / math.log(equation.d))
+            for sign in (1, -1):
+                scores = sign * sharpness * (x - tf.reduce_mean(scales.x_mean)) / unit
+                top = tf.reduce_logsumexp(scores, 1, keepdims=True)
+                parts.append((top - math.log(equation.d)) / sharpness - 1)
+                leaders.append(tf.exp(scores - top) / unit)
         parts.append(centred / (scales.x_std * _crowding(equation.d)))
         place = (1 - _per_group(left, groups)) * (self.knots - 1)
         shares = tf.nn.relu(1 - tf.abs(place - np.arange(self.knots)))
-        return Features(tf.concat(parts, 1), shares, left, g)
+        return Features(tf.concat(parts, 1), shares, left, g, leaders)
 
     def _free_value(self, features: Features, scales: Scales) -> Tensor:
         """g(x) at the horizon by construction, and free of g's kinks at t = 0 unless it learns them."""
@@ -247,62 +257,67 @@ class Policy(keras.layers.Layer):
 class TiedPolicy(Policy):
     """Blocks that read (t, x), with each step's weights interpolated between a few knots.
 
-    Z and R are each a block's own output plus learned multiples of two guesses: what they
-    would be if Y had g's gradient at x, and if it had g's mean gradient.
+    Z and R are each a block's own output, plus what they would be if Y were linear in x. The
+    block mixes that slope from guesses: g's gradient at x, its mean gradient, and the leaders.
     """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         equation, n = self.equation, self.equation.n
-        self._z_entries = equation.rows.stored * equation.m
+        guesses, z_entries = 2 + 2 * equation.picks, equation.rows.stored * equation.m
         if equation.m:
-            self._add_block("z", self._z_entries, 4 * n)
+            self._add_block("z", z_entries, n * (guesses + 2))
         if equation.families:
-            factors = n * (2 * len(equation.families) + 1 + bool(equation.m))
-            self._add_block("r", equation.entries - self._z_entries, factors)
+            factors = guesses * len(equation.families) + 1 + bool(equation.m)
+            self._add_block("r", equation.entries - z_entries, n * factors)
 
     def _integrands(
         self, point: Point, features: Features, scales: Scales, groups: int | None
-    ) -> tuple[Point, Tensor]:
-        equation, rows = self.equation, self.equation.rows
-        n, horizon = rows.n, equation.horizon
+    ) -> tuple[Point, list[Tensor]]:
+        equation, rows, horizon = self.equation, self.equation.rows, self.equation.horizon
         u = None if point.u is None else tf.stop_gradient(point.u)
-        rest = equation.at_rest(point.t, point.x, features.g, u)
-        slope = equation.jacobian(equation.terminal, point.x)
-        local, mean = (linearised(equation, rest, s) for s in (slope, scales.slope[None]))
-        # Each entry's scale, if all shared Y's variance equally.
+        rest = equation.complete(equation.at_rest(point.t, point.x, features.g, u))
+        guesses = [equation.jacobian(equation.terminal, point.x), scales.slope[None]]
+        guesses += [leader[:, None] * scales.spread[:, None] for leader in features.leaders]
+        # Each entry's scale if all shared Y's variance equally, and less where there are many.
         noises = 1 if rows.separable else max(1, equation.m + equation.l)
-        unit = rows.across(scales.spread[None] / math.sqrt(horizon * noises)) / _crowding(noises)
-        z, r, bends = rest.z, [], []
+        unit = rows.across(scales.spread[None] / (math.sqrt(horizon * noises) * _crowding(noises)))
+
+        def outputs(name: str, like: Sequence[Tensor]) -> tuple[list[Tensor], Iterator[Tensor]]:
+            """A block's own outputs, shaped as `like`, and then its factors, [B, n] each."""
+            flat = self.blocks[name].blend(features.inputs, features.shares)
+            sizes = [math.prod(zero.shape[1:]) for zero in like]
+            parts = tf.split(flat, sizes + [rows.n] * ((flat.shape[1] - sum(sizes)) // rows.n), 1)
+            own = [tf.reshape(part, zero.shape) for part, zero in zip(parts, like, strict=False)]
+            return own, iter(parts[len(like) :])
+
+        def slope(factors: Iterator[Tensor]) -> Tensor:
+            return sum(rows.across(next(factors)) * guess for guess in guesses)
+
+        z, r, bends, exposure = rest.z, [], [], tf.square(scales.spread) / horizon
         if equation.m:
-            outputs = self.blocks["z"].blend(features.inputs, features.shares)
-            own, near, far, *bends = tf.split(outputs, [self._z_entries, n, n, n, n], 1)
-            z = tf.reshape(own, z.shape) * unit
-            z += rows.across(near) * local[0] + rows.across(far) * mean[0]
+            (own,), factors = outputs("z", [z])
+            z = own * unit + equation.diffusion(rest).finite().pull(slope(factors))
+            exposure += rows.total(tf.square(z))
+            bends += factors
         if equation.families:
-            outputs = self.blocks["r"].blend(features.inputs, features.shares)
-            sizes = [math.prod(zero.shape[1:]) for zero in rest.r]
-            parts = tf.split(outputs, sizes + [n] * ((outputs.shape[1] - sum(sizes)) // n), 1)
-            factors = iter(parts[len(sizes) :])
+            owns, factors = outputs("r", rest.r)
             rates = tf.split(scales.rates, [family.sources for family in equation.families])
-            for index, (zero, rate) in enumerate(zip(rest.r, rates, strict=True)):
-                own = tf.reshape(parts[index], zero.shape) * (unit / tf.sqrt(rate))[..., None]
-                own *= np.minimum(1, 1.5 / (1 + np.arange(zero.shape[3])))
-                near, far = (rows.across(next(factors))[..., None] for _ in range(2))
-                r.append(own + near * local[1][index] + far * mean[1][index])
+            for family, own, rate in zip(equation.families, owns, rates, strict=True):
+                fading = np.minimum(1, 1.5 / (1 + np.arange(family.basis.size)))
+                r.append(
+                    own * ((unit / tf.sqrt(rate))[..., None] * fading)
+                    + family.pull(rest, slope(factors))
+                )
+                exposure += rows.total(tf.reduce_sum(tf.square(r[-1]), 3) * rate)
             bends += factors
         # Curvature tends to grow with the exposure, as it does for any power of a price.
-        exposure = rows.total(tf.square(tf.stop_gradient(z))) if equation.m else 0
-        for rate, part in zip(rates if r else [], r, strict=True):
-            exposure += rows.total(tf.reduce_sum(tf.square(tf.stop_gradient(part)), 3) * rate)
-        size = tf.sqrt(tf.square(scales.spread) + exposure * horizon) / horizon
-        return point._replace(z=z, r=tuple(r)), [bend * size / 2 for bend in bends]
+        size = tf.stop_gradient(tf.sqrt(exposure / (4 * horizon)))
+        return point._replace(z=z, r=tuple(r)), [bend * size for bend in bends]
 
 
 class ArticlePolicy(Policy):
     """An independent block for Z and for R at each step, reading X and Y."""
-
-    _y0_gain = 1.0
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -319,8 +334,7 @@ class ArticlePolicy(Policy):
             )
             self.blocks[name] = block
         # The article works in the problem's own units.
-        self.set_scales(y0=np.zeros(equation.n), y_std=np.ones(equation.n))
-        self.start.assign(self._random.uniform(size=equation.n).astype(self.dtype))
+        self.set_scales(y0=self._random.uniform(size=equation.n), y_std=np.ones(equation.n))
 
     def stepper(self, steps: int) -> Stepper:
         # A gradient through gather would touch every step's weights at every step.

@@ -5,7 +5,7 @@ applied to u. Their sum is the effective driver, in which the value block stands
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -18,7 +18,8 @@ from fbsde_keras.runtime import Tensor
 from fbsde_keras.scheme.euler import SPARE, Increments, Scheme
 from fbsde_keras.scheme.jumps import draw_marks
 
-PROBE, SOURCE, MARK, SHAKE_Y, SHAKE_Z, SHAKE_R = range(SPARE, SPARE + 6)
+PROBE, SOURCE, MARK, SHAKE_Y, SHAKE_Z, SHAKE_R, STRETCH = range(SPARE, SPARE + 7)
+ALIGNMENT = 0.25  # The correlation allowed for between errors in different blocks.
 Map = Callable[[Tensor], Tensor]
 
 
@@ -56,7 +57,7 @@ class Sensitivity:
         return driver
 
     def slopes(self) -> Slopes:
-        rows = self.rows
+        equation, rows = self.equation, self.rows
         copies = self.point.map(rows.copies)
         if copies.y is None:
             copies = copies._replace(y=tf.zeros([copies.x.shape[0], rows.n], copies.x.dtype))
@@ -65,8 +66,50 @@ class Sensitivity:
             point = copies._replace(**fields._asdict())
             return self._effective(point, rows.copies, rows.own, rows.stack, lambda v: v)
 
-        found = runtime.gradient(effective, Slopes(copies.y, copies.z, copies.r))
-        return tf.nest.map_structure(lambda v: rows.stack(runtime.finite(v)), found)
+        fields = Slopes(copies.y, copies.z, copies.r)
+        found = tf.nest.map_structure(runtime.finite, runtime.gradient(effective, fields))
+        if equation.needs(equation.noise_reads) & set("yzr"):
+            found = self._with_feedback(copies, fields, found)
+        return tf.nest.map_structure(rows.stack, found)
+
+    def _with_feedback(self, copies: Point, fields: Slopes, direct: Slopes) -> Slopes:
+        """Adds what comes of Z and R themselves depending, through sigma and gamma, on y, z and r.
+
+        That takes the solution of total = direct + (d(Z, R) / d(z, r))^T total on each path,
+        which a few steps of least residual give; one is exact for a scalar.
+        """
+        equation, rows, nest = self.equation, self.rows, tf.nest.map_structure
+        with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+            tape.watch(fields)
+            point = equation.complete(copies._replace(**fields._asdict()))
+            implied = nest(tf.identity, equation.exposures(point, rows.copies(self._gradient)))
+
+        def fed_back(weights: Any) -> Slopes:
+            found = tape.gradient(implied, fields, weights, unconnected_gradients="zero")
+            return nest(lambda v: runtime.finite(tf.convert_to_tensor(v)), found)
+
+        def inner(left: Any, right: Any) -> Tensor:
+            """[B, 1, 1], or [B, 1, n] where the components are apart."""
+            products = [left[0] * right[0]] * bool(equation.m)
+            products += [tf.reduce_sum(a * b, 3) for a, b in zip(left[1], right[1], strict=True)]
+            return sum(p if rows.separable else tf.reduce_sum(p, [1, 2], True) for p in products)
+
+        def scaled(factor: Tensor, parts: Any) -> Any:
+            z = parts[0] * factor if equation.m else parts[0]
+            return z, tuple(part * factor[..., None] for part in parts[1])
+
+        left, y = tuple(direct[1:]), direct.y
+        total = nest(tf.zeros_like, left)
+        for _ in range(2 if rows.separable else 3):
+            echo = fed_back(left)
+            image = nest(tf.subtract, left, tuple(echo[1:]))
+            # Where the solution isn't unique the system is singular, and the ridge holds it.
+            step = tf.math.divide_no_nan(
+                inner(left, image), inner(image, image) + 1e-3 * inner(left, left)
+            )
+            total = nest(tf.add, total, scaled(step, left))
+            left = nest(tf.subtract, left, scaled(step, image))
+        return Slopes(y + fed_back(total).y, *total)
 
     def tilt(self, slopes: Slopes) -> Tensor:
         """The drift for W, [B, m], under which Z's error matters least.
@@ -96,44 +139,53 @@ class Sensitivity:
                 factor += response(tf.reduce_sum(slope * scores[:, None, None], 4))
         return factor
 
-    def curvature(self, y_error: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """The effective driver's mean change [B, n] under random errors: in Y, and in Z and R.
+    def curvature(self, y_error: Tensor, residual: Tensor) -> list[Tensor]:
+        """What errors do to the effective driver at second order, as three terms [B, n].
 
-        Y's errors have the size `y_error` [n]. Z's and R's each have the size that would leave a
-        terminal mismatch of `residual` [n].
+        Y's errors have the size `y_error` [n]. Z's and R's have the size that would leave a
+        terminal mismatch of `residual` [n], both as noise in each entry and as a wrong scale.
+        The terms are the mean change under each of the two, and an allowance for errors that
+        go together.
         """
         equation, rows, point = self.equation, self.rows, self.point
-        batch = point.x.shape[0]
+        batch, noise = point.x.shape[0], self.scheme.noise
+        y_signs, z_signs = [0, 1, -1, 0, 0, 1], [0, 0, 0, 1, -1, 1]
 
         def shake(stream: int, like: Tensor) -> Tensor:
             width = int(np.prod(like.shape[1:]))
-            return tf.reshape(self.scheme.noise.normal(stream, self.step, width), like.shape)
+            return tf.reshape(noise.normal(stream, self.step, width), like.shape)
 
         def shaken(value: Tensor, change: Tensor, signs: list[int]) -> Tensor:
-            return tf.concat([value + sign * change for sign in signs], 0)
+            signed = value + tf.tensordot(tf.constant(signs, value.dtype), change, 0)
+            return tf.reshape(signed, [len(signs) * batch, *value.shape[1:]])
 
-        def fivefold(value: Tensor) -> Tensor:
-            return tf.concat([value] * 5, 0)
+        def repeat(value: Tensor) -> Tensor:
+            return tf.concat([value] * len(y_signs), 0)
 
+        relative = tf.minimum(tf.math.divide_no_nan(residual, self.policy.scales.spread), 1)
+        stretch = rows.across(noise.normal(STRETCH, self.step, rows.n) * relative)
         size = rows.across(residual[None]) / equation.horizon**0.5
-        five, signs = point.map(fivefold), [0, 0, 0, 1, -1]
+        many = point.map(repeat)
         if point.y is not None:
-            five = five._replace(
-                y=shaken(point.y, shake(SHAKE_Y, point.y) * y_error, [0, 1, -1, 0, 0])
-            )
+            many = many._replace(y=shaken(point.y, shake(SHAKE_Y, point.y) * y_error, y_signs))
         if equation.m:
             change = shake(SHAKE_Z, point.z) * size / (1 if rows.separable else equation.m) ** 0.5
-            five = five._replace(z=shaken(point.z, change, signs))
+            many = many._replace(z=shaken(point.z, change + stretch * point.z, z_signs))
         r = []
         for family, value in zip(equation.families, point.r, strict=True):
             count = family.basis.size * (1 if rows.separable else equation.l)
             scale = tf.math.divide_no_nan(size, tf.sqrt(count * family.rate(point))[:, None])
-            r.append(shaken(value, shake(SHAKE_R, value) * scale[..., None], signs))
+            change = shake(SHAKE_R, value) * scale[..., None] + stretch[..., None] * value
+            r.append(shaken(value, change, z_signs))
         values = self._effective(
-            five._replace(r=tuple(r)), fivefold, lambda v: v, lambda v: v[:, None], fivefold
+            many._replace(r=tuple(r)), repeat, lambda v: v, lambda v: v[:, None], repeat
         )
-        base, *moved = tf.unstack(tf.reshape(values, [5, batch, rows.n]))
-        return tuple(runtime.finite((a + b) / 2 - base) for a, b in (moved[:2], moved[2:]))  # type: ignore[return-value]
+        values = tf.reshape(values, [len(y_signs), batch, rows.n])
+        y_up, y_down, z_up, z_down, both = tf.unstack(runtime.finite(values[1:] - values[0]))
+        together = tf.abs(both - y_up - z_up)
+        if self.coupled:  # The slopes lean on the value block's gradient, which has errors too.
+            together += relative * (tf.abs(y_up - y_down) + tf.abs(z_up - z_down)) / 2
+        return [(y_up + y_down) / 2, (z_up + z_down) / 2, ALIGNMENT * together]
 
     def _value(self, x: Tensor) -> Tensor:
         return self.policy.value(tf.tile(self.point.t[:1], [x.shape[0], 1]), x)

@@ -90,7 +90,8 @@ def different_rates(d: int = 100) -> FBSDE:
 
     x0 = np.full(whole("d", d), 100.0)
     problem = FBSDE(x0, 0.5, lambda s: 0.06 * s.x, lambda s: 0.2 * s.x, None, driver, terminal)
-    return known(problem, lambda: 21.299 if d == 100 else None)
+    # The usual 21.299 lies above the upper bound that experiments/rate_bounds.py computes.
+    return known(problem, lambda: 21.18 if d == 100 else None, accuracy=1e-3)
 
 
 def burgers(d: int = 50, horizon: float = 0.2) -> FBSDE:

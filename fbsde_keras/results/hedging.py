@@ -100,6 +100,6 @@ def backtest(
 
     return Backtest(
         **gather(
-            runtime.compiled(run), paths, seed, endpoints.chunk, 3 * equation.n, equation.dtype
+            runtime.Compiled(run), paths, seed, endpoints.chunk, 3 * equation.n, equation.dtype
         )
     )

@@ -101,7 +101,7 @@ def exposure(endpoints: Endpoints, paths: int, seed: int, quantiles: Any, x0: Ar
         }
 
     floats = (steps + 1) * equation.n
-    y = gather(runtime.compiled(run), paths, seed, endpoints.chunk, floats, equation.dtype)["y"]
+    y = gather(runtime.Compiled(run), paths, seed, endpoints.chunk, floats, equation.dtype)["y"]
     means = (part(y, 0).mean(0, dtype=float) for part in (np.maximum, np.minimum))
     return Exposure(
         np.linspace(0, equation.horizon, steps + 1), *means, quantiles=np.quantile(y, levels, 0)

@@ -1,5 +1,6 @@
 """The overview figure of a solution."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,26 @@ from fbsde_keras.solver.ladder import Estimate
 SHOWN_PATHS, SHOWN_COMPONENTS = 12, 4
 
 
+def check_figure_path(path: Any) -> Path:
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    target = files.as_path("The figure's path", path)
+    files.check_parent(target)
+    if (
+        target.is_dir()
+        or target.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes()
+    ):
+        raise ValueError(f"The figure's path must name a file such as .png or .pdf; got {target}.")
+    return target
+
+
 def overview(
     history: dict[str, list], y0: Estimate, paths: Paths, terminal: Array, path: Any
 ) -> Any:
     """Eight panels at most. Many components are shown by their mean or their size."""
     from matplotlib import pyplot  # Slow to import, and most runs never plot.
 
+    target = None if path is None else check_figure_path(path)
     figure, grid = pyplot.subplots(2, 4, figsize=(16, 7.5), layout="constrained")
     panels = iter(grid.ravel())
     n, shown = len(y0.value), min(len(y0.value), SHOWN_COMPONENTS)
@@ -62,8 +77,7 @@ def overview(
             )
     for axes in panels:
         axes.remove()
-    if path is not None:
-        target = files.as_path("path", path)
+    if target is not None:
         target.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(target, dpi=100)
         pyplot.close(figure)

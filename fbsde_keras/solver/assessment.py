@@ -18,7 +18,7 @@ from fbsde_keras.solver.plan import Plan, Settings
 from fbsde_keras.solver.sampling import Sampler
 
 AIM = 0.7  # Of the tolerance, so that a true error beyond it is far rarer than 1 in 20.
-BIAS_SHARE = 0.3
+BIAS_SHARE = 0.4
 FINEST_BASE = 512
 FEWEST_PATHS = 4096
 LARGEST_SHORTFALL = 0.02
@@ -67,25 +67,39 @@ class Assessment:
         self._floor = 4 * np.finfo(equation.dtype).eps * reach
         self._floor += sum(family.law.distortion for family in equation.families) * self._spread
 
-    @property
-    def noise(self) -> Array:
-        """The variance of one sample of Y0, [n]."""
-        return self._ladder.variances[0]
+    def next_round(self, plan: Plan, earlier: list[float]) -> tuple[Plan | None, list[float]]:
+        """More training, if the model is too biased or if that is cheaper than more paths.
 
-    def next_round(self, plan: Plan, rounds: int, earlier_noise: Array | None) -> Plan | None:
-        """More training, if the model is too biased or if that is cheaper than more paths."""
-        estimate = self._estimate(self._ladder)
-        tolerance = self._tolerance(estimate)
-        biased = bool((self._bias > BIAS_SHARE * tolerance).any() or self._failed_checks())
-        needed = self._paths_needed(self._ladder, AIM * tolerance)
-        sampling = 7 * self._ladder.base * needed.max() * (1 + self.equation.rows.stored) / 2
+        `earlier` has a measure of each past round's flaws, and comes back with this round's added.
+        """
+        ladder = self._ladder
+        tolerance = self._tolerance(self._estimate(ladder))
+        bias = np.divide(self._bias, tolerance, out=0 * tolerance, where=tolerance > 0).max()
+        failed = bool(self._failed_checks())
+        needed = self._paths_needed(ladder, AIM * tolerance).max()
+        # Costs in steps of one path; a sample's Jacobian takes a pass for each row.
+        sampling = (
+            7
+            * ladder.base
+            * needed
+            * (1 + self.equation.rows.stored * bool(self.sampler.reads))
+            / 2
+        )
         training = 12 * plan.iterations * plan.steps * plan.batch
-        worst = needed.argmax()
-        improving = earlier_noise is None or self.noise[worst] < 0.7 * earlier_noise[worst]
-        if not (biased or (improving and sampling > 2 * training)):
-            return None
-        steered = self.audit.tilt > 1
-        return plan.longer(self.settings, self._grid_matters(), rounds >= 2, steered)
+        biased = failed or bias > BIAS_SHARE
+        flaws = [*earlier, float(bias), float(needed)]
+        # The ratio of the measure that matters now, from each round to the next.
+        measures = np.array(flaws[0 if biased else 1 :: 2]) + 1e-300
+        stalled = measures[1:] / measures[:-1] > 0.7
+        if biased:
+            stuck = len(stalled) >= 2 and stalled[-2:].all() and not failed and not 0.8 < bias < 2
+            go_on = not stuck and not (bias < 0.6 and stalled[-1:].any() and not failed)
+        else:
+            go_on = sampling > 2 * training and not stalled[-1:].any()
+        if not go_on:
+            return None, flaws
+        wider = bool(stalled[-1:].any())
+        return plan.longer(self.settings, self._grid_matters(), wider, self.audit.tilt > 1), flaws
 
     def finish(self) -> Verdict:
         """Samples until the tolerance or the budget is reached."""

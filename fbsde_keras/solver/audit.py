@@ -9,7 +9,7 @@ from fbsde_keras.scheme.noise import AUDIT
 from fbsde_keras.solver.ladder import Ladder, Mapper
 from fbsde_keras.solver.sampling import Sampler
 
-SAFETY = 2.0
+SAFETY = 1.5
 
 
 class Audit(NamedTuple):

@@ -29,7 +29,7 @@ class Scorer:
         assert isinstance(policy.equation, Adjoint)
         self.policy, self.equation, self.seed, self.rival = policy, policy.equation, seed, rival
         self.batch = batch_size(self.equation.breadth)
-        self._run = runtime.compiled(self._simulate)
+        self._run = runtime.Compiled(self._simulate)
 
     def __call__(self, first_path: int, steps: int, refine: int) -> Array:
         rewards, fault = self._run(np.array([first_path, steps, refine]))

@@ -63,21 +63,25 @@ class Plan:
     batch: int
     iterations: int
     width: int
-    rate: float = 0.015
+    rate: float
     steered: bool = False
 
     @classmethod
     def first(cls, equation: Equation, settings: Settings) -> "Plan":
         demanding = bool(equation.forward_reads) or equation.over_region
-        steps = settings.steps or min(
-            FINEST_TRAINING, max(32 if demanding else 16, equation.fewest_steps)
+        # Z and R keep the training grid's bias, which grows with how fast the dynamics revert.
+        wanted = max(
+            32 if demanding else 16, min(64, 8 * equation.fewest_steps), equation.fewest_steps
         )
+        steps = settings.steps or min(FINEST_TRAINING, wanted)
         effort = np.clip((1e-3 / settings.rtol) ** 0.25, 0.5, 2)
         tangled = equation.rows.stored > 1
         length = effort * (1200 if equation.over_region else 600 if demanding or tangled else 300)
         states = (2048 if equation.breadth > 64 else 4096) * (16 if runtime.on_gpu() else 1)
         batch = max(32, states // steps)
-        return cls(steps, batch, CHUNK * round(length / CHUNK), 64 if tangled else 32)
+        length *= 1.5 if equation.controls else 1
+        width, rate = (64, 0.008) if tangled else (32, 0.015)
+        return cls(steps, batch, CHUNK * round(length / CHUNK), width, rate)
 
     def longer(self, settings: Settings, finer: bool, wider: bool, steered: bool) -> "Plan":
         """The round after one that fell short."""

@@ -117,8 +117,7 @@ class Run:
         stage, settings = self.stage, self.settings
         assessment = Assessment(self.model, self._sampler, settings, self._map, self.monitor.say)
         stage.rounds += stage.position == stage.plan.iterations
-        earlier = None if stage.noise is None else np.array(stage.noise)
-        plan = assessment.next_round(stage.plan, stage.rounds, earlier)
+        plan, flaws = assessment.next_round(stage.plan, stage.flaws)
         left = settings.max_iterations - stage.iterations
         # A much shorter round would only shake up what the last one settled.
         if plan is None or left < stage.plan.iterations / 2:
@@ -130,9 +129,7 @@ class Run:
             stage.verdict = verdict
             return
         wider = plan.width != stage.plan.width
-        stage.begin(
-            dataclasses.replace(plan, iterations=min(plan.iterations, left)), assessment.noise
-        )
+        stage.begin(dataclasses.replace(plan, iterations=min(plan.iterations, left)), flaws)
         if wider:
             self._build(self.model)
 
@@ -155,7 +152,7 @@ class Run:
             ) from None
         self.monitor.say("recovering from a blow-up")
         stage.rounds = 0
-        stage.begin(stage.plan.safer(self.settings, self.equation), None)
+        stage.begin(stage.plan.safer(self.settings, self.equation), [])
         self._build()
 
     def _map(self, function: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:

@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     Attributes:
         start: The value block at the path's start, [B, n]; zero where the run has no use for it.
         correction: What to add to `start` for an estimate of the true value there, [B, n].
-        curvature: The second-order effect of errors in Y, and in Z and R: [2, B, n].
+        curvature: The terms of `Sensitivity.curvature`, carried to the start: [3, B, n].
         x: Where the path ended, [B, d].
         tilt: The integral of the squared drift given to W, [B].
     """
@@ -59,7 +59,7 @@ class Sampler:
         self._weighted = bool(self.reads - {"z"}) or (self._tilted and equation.rows.stored > 1)
         # Otherwise the value block cancels from the sum of the misses.
         self.reads_value = self._weighted or bool(equation.forward_reads & self.reads)
-        self._run = runtime.compiled(self._simulate)
+        self._run = runtime.Compiled(self._simulate)
 
     def compile(self) -> None:
         self(0, 1, span=(0, 0))
@@ -128,7 +128,7 @@ class Sampler:
 
         walker = scheme.start(tf.where(from_start > 0, scheme.start().x, x))
         weight = rows.identity(self.batch, equation.dtype)
-        carry = (walker, weight, zero, zero, zero, tf.stack([zero, zero]), zero[:, 0])
+        carry = (walker, weight, zero, zero, zero, tf.stack([zero] * 3), zero[:, 0])
         walker, weight, start, predicted, total, curvature, energy = scheme.run(
             body, carry, first, last
         )

@@ -22,7 +22,7 @@ class Stage:
         iterations: Iterations done in all.
         rounds: Whole rounds that the present weights have had.
         setbacks: Blow-ups so far.
-        noise: The variance of a sample of Y0 after the round before.
+        flaws: How far short the earlier rounds fell, as `Assessment.next_round` measures it.
     """
 
     plan: Plan
@@ -30,13 +30,12 @@ class Stage:
     iterations: int = 0
     rounds: int = 0
     setbacks: int = 0
-    noise: list[float] | None = None
+    flaws: list[float] = dataclasses.field(default_factory=list)
     history: dict[str, list] = dataclasses.field(default_factory=lambda: {k: [] for k in HISTORY})
     verdict: Verdict | None = None
 
-    def begin(self, plan: Plan, noise: Array | None) -> None:
-        self.plan, self.position = plan, 0
-        self.noise = None if noise is None else noise.tolist()
+    def begin(self, plan: Plan, flaws: list[float]) -> None:
+        self.plan, self.position, self.flaws = plan, 0, flaws
 
     def note(self, loss: float, y0: Array, rate: float) -> dict[str, Any]:
         """Adds a row to the history, and returns it."""

@@ -1,6 +1,7 @@
 """Training iterations on fresh paths, on one device or several."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,53 +39,67 @@ class Trainer:
         self.batch = self._share * replicas
         model.check_memory(self._share)
         if strategy:
-            self._local, self._steps = (
-                runtime.compiled(self._gradients),
-                runtime.compiled(optimiser.steps),
-            )
-            self.step = tf.function(self._together, autograph=False)
+            self._local = runtime.Compiled(self._gradients).function
+            self._steps = runtime.Compiled(optimiser.steps).function
+            self.chunk = tf.function(functools.partial(self._loop, self._together), autograph=False)
         else:
-            self.step = runtime.compiled(self._alone)
-        self._traced = self.step.get_concrete_function(tf.TensorSpec([2], tf.float64))
+            self.chunk = runtime.Compiled(functools.partial(self._loop, self._alone)).function
+        self._traced = self.chunk.get_concrete_function(*self.arguments([]))
+
+    def arguments(self, rates: Sequence[float]) -> tuple[Tensor, Tensor]:
+        """For `chunk`: the learning rates, padded; and how many there are, and the first path."""
+        padded = np.pad(np.array(rates, self.model.dtype), (0, CHUNK - len(rates)))
+        return tf.constant(padded), tf.constant([len(rates), self.model.drawn.numpy()], tf.int64)
 
     def run(self, rates: Sequence[float]) -> Array:
-        """One iteration at each learning rate. Returns their mean squared mismatches, [., n]."""
-        drawn = int(self.model.drawn.numpy())
-        inputs = tf.unstack(np.column_stack([rates, drawn + self.batch * np.arange(len(rates))]))
-        table = tf.stack([self._traced(pair) for pair in inputs]).numpy().astype(float)
-        self.model.drawn.assign(drawn + len(rates) * self.batch)
+        """Up to CHUNK iterations, one at each rate. Returns their mean squared mismatches, [., n]."""
+        table = self._traced(*self.arguments(rates)).numpy()[: len(rates)].astype(float)
+        self.model.drawn.assign(self.model.drawn.numpy() + len(rates) * self.batch)
         jumps.check(table[:, -1].max())
         self.optimiser.realign()
         return table[:, :-1]
 
+    def _loop(
+        self, step: Callable[[Tensor, Tensor], Tensor], rates: Tensor, numbers: Tensor
+    ) -> Tensor:
+        def body(index: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+            row = step(rates[index], numbers[1] + index * self.batch)
+            here = (tf.range(CHUNK, dtype=tf.int64) == index)[:, None]
+            return index + 1, tf.where(here, tf.reshape(row, table.shape[1:]), table)
+
+        first = (tf.zeros([], tf.int64), tf.zeros([CHUNK, self.model.equation.n + 1], rates.dtype))
+        return tf.while_loop(
+            lambda index, _: index < numbers[0], body, first, parallel_iterations=1
+        )[1]
+
     def _gradients(self, first_path: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
-        paths = TRAINING + tf.cast(first_path, tf.int64) + np.arange(self._share)
+        paths = TRAINING + first_path + np.arange(self._share)
         slopes, mismatch, fault = self.model.gradients(paths)
         return slopes, tf.reduce_mean(tf.square(mismatch), 0), tf.cast(fault, mismatch.dtype)
 
     def _apply(self, steps: list[Tensor], rate: Tensor) -> None:
         for weight, step in zip(self.model.trainable_weights, steps, strict=True):
-            weight.value.assign_sub(tf.cast(rate, step.dtype) * step, read_value=False)
+            weight.value.assign_sub(rate * step, read_value=False)
 
-    def _alone(self, inputs: Tensor) -> Tensor:
-        slopes, loss, fault = self._gradients(inputs[1])
-        self._apply(self.optimiser.steps(slopes), inputs[0])
+    def _alone(self, rate: Tensor, first_path: Tensor) -> Tensor:
+        slopes, loss, fault = self._gradients(first_path)
+        self._apply(self.optimiser.steps(slopes), rate)
         return tf.concat([loss, [fault]], 0)
 
-    def _together(self, inputs: Tensor) -> Tensor:
+    def _together(self, rate: Tensor, first_path: Tensor) -> Tensor:
         strategy = self._strategy
 
         def replica(first_path: Tensor) -> tuple[Tensor, Tensor]:
             index = tf.distribute.get_replica_context().replica_id_in_sync_group
-            slopes, loss, fault = self._local(first_path + tf.cast(index, tf.float64) * self._share)
+            slopes, loss, fault = self._local(first_path + tf.cast(index, tf.int64) * self._share)
             # One flat tensor makes one message between devices.
             return tf.concat([tf.reshape(part, [-1]) for part in (*slopes, loss)], 0), fault[None]
 
-        flat, faults = strategy.run(replica, (inputs[1],))
+        flat, faults = strategy.run(replica, (first_path,))
         shapes = [weight.shape for weight in self.model.trainable_weights]
         sizes = [int(np.prod(shape)) for shape in shapes]
         *parts, loss = tf.split(strategy.reduce("MEAN", flat, axis=None), [*sizes, -1])
         self._apply(
-            self._steps([tf.reshape(*pair) for pair in zip(parts, shapes, strict=True)]), inputs[0]
+            self._steps([tf.reshape(*pair) for pair in zip(parts, shapes, strict=True)]), rate
         )
         return tf.concat([loss, [tf.reduce_max(strategy.gather(faults, 0))]], 0)

@@ -1,0 +1,1 @@
+"""Runs that show and measure the library. `make` starts each of them."""

@@ -1,0 +1,32 @@
+"""A solution's errors against a problem's reference."""
+
+from typing import Any
+
+import numpy as np
+
+import fbsde_keras as fk
+
+
+def along_paths(problem: Any, solution: fk.Solution, paths: int = 256) -> dict[str, tuple]:
+    """(learned, exact) along simulated paths, for each of z, r and u that the reference knows."""
+    known = [name for name in "zru" if getattr(problem.reference, name)]
+    if not known:
+        return {}
+    sample = solution.simulate(paths, seed=1)
+    states = list(zip(sample.t[:-1], sample.x.swapaxes(0, 1).astype(float), strict=False))
+    return {
+        name: (
+            getattr(sample, name),
+            np.stack([getattr(problem.reference, name)(t, x) for t, x in states], 1),
+        )
+        for name in known
+    }
+
+
+def relative_l2(learned: np.ndarray, exact: np.ndarray) -> float:
+    return float(np.linalg.norm(learned - exact) / np.linalg.norm(exact))
+
+
+def worst_relative(values: np.ndarray, exact: np.ndarray) -> float:
+    """The largest relative error among the components that are not zero."""
+    return float(np.max(np.abs(values - exact)[exact != 0] / np.abs(exact[exact != 0])))
