@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import re
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 
 @contextlib.contextmanager
@@ -67,24 +68,51 @@ def on_gpu() -> bool:
 class Compiled:
     """A function of arrays as one XLA program, traced for the shapes of its first call.
 
-    Unlike a bare `tf.function`, it doesn't take a process's many solves for careless retracing.
+    TensorFlow never frees a compiled program, and each takes tens of megabytes. So a function
+    whose graph equals an earlier one's runs that program, on its own variables.
     """
+
+    _programs: ClassVar[dict[bytes, Any]] = {}
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = tf.function(function, jit_compile=True, autograph=False)
         self._traced: Any = None
         self._lock = threading.Lock()
 
-    def trace(self, *like: Any) -> Any:
+    def trace(self, *like: Any) -> None:
         with self._lock:
             if self._traced is None:
-                specs = tf.nest.map_structure(lambda v: tf.TensorSpec(v.shape, v.dtype), like)
-                self._traced = self.function.get_concrete_function(*specs)
-        return self._traced
+                specs = [tf.TensorSpec(value.shape, value.dtype) for value in like]
+                traced = self.function.get_concrete_function(*specs)
+                self._program = self._programs.setdefault(_digest(traced.graph), traced)
+                self._traced = traced
 
     def __call__(self, *inputs: Any) -> Any:
-        inputs = tf.nest.map_structure(tf.convert_to_tensor, inputs)
-        return self.trace(*inputs)(*inputs)
+        tensors = [tf.convert_to_tensor(value) for value in inputs]
+        self.trace(*tensors)
+        # No public call takes the captured variables as arguments.
+        outputs = self._program._call_flat(tensors, self._traced.captured_inputs)
+        return tf.nest.pack_sequence_as(self._traced.structured_outputs, tf.nest.flatten(outputs))
+
+
+def _digest(graph: Any) -> bytes:
+    """A hash of what a graph computes, which ignores the names that each trace makes up."""
+    places = {operation: index for index, operation in enumerate(graph.get_operations())}
+
+    def ends(tensors: Any) -> list[tuple[int, int]]:
+        return [(places[tensor.op], tensor.value_index) for tensor in tensors]
+
+    shapes = [tensor.shape for tensor in graph.inputs]
+    digest = hashlib.sha256(repr((ends(graph.inputs), ends(graph.outputs), shapes)).encode())
+    for operation in places:
+        after = sorted(places[earlier] for earlier in operation.control_inputs)
+        digest.update(repr((operation.type, ends(operation.inputs), after)).encode())
+        for name, value in sorted(operation.node_def.attr.items()):
+            if value.HasField("func"):
+                digest.update(_digest(graph._get_function(value.func.name).graph))
+            elif not name.startswith("_"):
+                digest.update(name.encode() + value.SerializeToString(deterministic=True))
+    return digest.digest()
 
 
 @contextlib.contextmanager

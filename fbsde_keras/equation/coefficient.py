@@ -141,7 +141,7 @@ def _cause(error: Exception) -> str:
             "Python's if, and, or, min and max can't act on a batch. Use ops.where or ops.maximum."
         )
     symbolic = "SymbolicTensor" in text and "must be real number" in text
-    if symbolic or "attribute 'numpy'" in text or "NumPy" in text and "has no attr" not in text:
+    if symbolic or "attribute 'numpy'" in text or ("NumPy" in text and "has no attr" not in text):
         return "NumPy, SciPy and math calls can't be compiled. Use keras.ops or tf in their place."
     if "'State'" in text or "state.State" in text:
         return "its argument is the state s, not an array. Read s.t, s.x and so on."

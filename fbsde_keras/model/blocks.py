@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from fbsde_keras.runtime import Tensor
 
-
 SQUASH = 16  # Hidden layers see inputs bent to within the root of this, so rare paths stay tame.
 
 

@@ -114,12 +114,13 @@ class DeepFBSDE(keras.Model):
         self._note(fault)
         return mismatch
 
-    def gradients(self, paths: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
+    def gradients(self, paths: Tensor, seed: Tensor = None) -> tuple[list[Tensor], Tensor, Tensor]:
         """The weights' gradients on a batch, the terminal mismatch, and a fault code.
 
         A batch that isn't finite gives zero gradients, so that it can't spoil the weights.
+        The model's `seed` may be given as a tensor, so that one program serves all seeds.
         """
-        outcome = self._outcome(self._scheme(paths))
+        outcome = self._outcome(self._scheme(paths, seed))
         with tf.GradientTape() as tape:
             objective, mismatch, fault = outcome()
         weights = [weight.value for weight in self.trainable_weights]
@@ -246,10 +247,10 @@ class DeepFBSDE(keras.Model):
             "and call its load_weights with this file."
         )
 
-    def _scheme(self, paths: Tensor) -> Scheme:
+    def _scheme(self, paths: Tensor, seed: Tensor = None) -> Scheme:
         paths = tf.cast(paths, tf.int64)
         paths = tf.where(paths <= FILLER, FILLER - paths, paths)
-        return Scheme(self.equation, self.seed, paths, self.steps)
+        return Scheme(self.equation, self.seed if seed is None else seed, paths, self.steps)
 
     def _outcome(self, scheme: Scheme) -> Any:
         if self.layout == "article":

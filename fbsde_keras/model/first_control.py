@@ -42,7 +42,7 @@ def first_control(equation: Adjoint, seed: int) -> tuple[Array, Array]:
 
 def _climb(scores: Array, rung: int, way: int) -> int:
     best = rung
-    for rung in range(best + way, len(scores) if way > 0 else -1, way):  # noqa: B020
+    for rung in range(best + way, len(scores) if way > 0 else -1, way):
         if scores[rung] > scores[best]:
             best = rung
         elif scores[rung] < scores[best] - 1e-3 * abs(scores[best]):

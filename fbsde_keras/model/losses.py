@@ -13,7 +13,6 @@ from fbsde_keras.model.sensitivity import Sensitivity
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.scheme.euler import Scheme, Walker
 
-
 # The weight of a miss one horizon ahead. Below 1, the value block stands in for part of the
 # future, which lowers the noise in the gradient and moves no fixed point.
 MEMORY = 0.05

@@ -18,6 +18,7 @@ from fbsde_keras.runtime import Tensor, finite
 
 EVERYTHING = frozenset("yzru")
 WIDEST_SKIP = 64
+MOST_BENDS = 64  # Up to this many, Y gets a curvature along each component of X.
 Y0_GAIN = 5.0  # One weight must cover as much ground per iteration as a whole block.
 Stepper = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Point, Tensor]]
 
@@ -265,8 +266,10 @@ class TiedPolicy(Policy):
         super().__init__(*args)
         equation, n = self.equation, self.equation.n
         guesses, z_entries = 2 + 2 * equation.picks, equation.rows.stored * equation.m
+        several = equation.m > 1 and not equation.rows.separable
+        self._bends_apart = several and equation.d * n <= MOST_BENDS
         if equation.m:
-            self._add_block("z", z_entries, n * (guesses + 2))
+            self._add_block("z", z_entries, n * (guesses + 2 + equation.d * self._bends_apart))
         if equation.families:
             factors = guesses * len(equation.families) + 1 + bool(equation.m)
             self._add_block("r", equation.entries - z_entries, n * factors)
@@ -294,12 +297,13 @@ class TiedPolicy(Policy):
         def slope(factors: Iterator[Tensor]) -> Tensor:
             return sum(rows.across(next(factors)) * guess for guess in guesses)
 
-        z, r, bends, exposure = rest.z, [], [], tf.square(scales.spread) / horizon
+        z, r, bends, apart, exposure = rest.z, [], [], [], tf.square(scales.spread) / horizon
         if equation.m:
             (own,), factors = outputs("z", [z])
             z = own * unit + equation.diffusion(rest).finite().pull(slope(factors))
             exposure += rows.total(tf.square(z))
-            bends += factors
+            bends += [next(factors), next(factors)]
+            apart = list(factors)
         if equation.families:
             owns, factors = outputs("r", rest.r)
             rates = tf.split(scales.rates, [family.sources for family in equation.families])
@@ -313,7 +317,10 @@ class TiedPolicy(Policy):
             bends += factors
         # Curvature tends to grow with the exposure, as it does for any power of a price.
         size = tf.stop_gradient(tf.sqrt(exposure / (4 * horizon)))
-        return point._replace(z=z, r=tuple(r)), [bend * size for bend in bends]
+        bends = [bend * size for bend in bends]
+        if apart:
+            bends.append(tf.stack(apart, 2) * (size[..., None] / math.sqrt(equation.d)))
+        return point._replace(z=z, r=tuple(r)), bends
 
 
 class ArticlePolicy(Policy):

@@ -109,16 +109,20 @@ class Scheme:
     ) -> Tensor:
         """The change in Y over one step, [B, n].
 
-        `bends`, each [B, n], weigh second-order terms, which have mean zero whatever the weights.
-        They take up the noise that Y's curvature leaves in an Euler step.
+        `bends` weigh second-order terms, which have mean zero whatever the weights.
+        They take up the noise that Y's curvature leaves in an Euler step. There is one [B, n] for
+        each term of `_second_order`, and there may be a last one, [B, n, d], for `_by_component`.
         """
         diffusive, jumping = self.martingales(point, increments)
         change = diffusive + jumping - driver * self.dt
         if bends:
-            terms = self._second_order(
-                point.map(tf.stop_gradient), increments, tf.stop_gradient(diffusive)
-            )
-            change += sum(bend * term for bend, term in zip(bends, terms, strict=True))
+            fixed = point.map(tf.stop_gradient)
+            terms = self._second_order(fixed, increments, tf.stop_gradient(diffusive))
+            change += sum(bend * term for bend, term in zip(bends, terms, strict=False))
+            if len(bends) > len(terms):
+                change += tf.reduce_sum(
+                    bends[-1] * self._by_component(fixed, increments)[:, None], 2
+                )
         return change
 
     def run(
@@ -199,6 +203,16 @@ class Scheme:
             last=refine,
         )
         return total * tf.sqrt(self.dt / tf.cast(refine, noise.dtype))
+
+    def _by_component(self, point: Point, increments: Increments) -> Tensor:
+        """Curvature along each component of X, [B, d], of size dt."""
+        sigma = self.equation.diffusion(point)
+        if sigma.diagonal:
+            return tf.square(increments.brownian) - self.dt
+        variance = tf.reduce_sum(tf.square(sigma.values), 2)
+        return tf.math.divide_no_nan(
+            tf.square(sigma.move(increments.brownian)) - variance * self.dt, variance
+        )
 
     def _second_order(
         self, point: Point, increments: Increments, diffusive: Tensor

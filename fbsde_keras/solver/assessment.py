@@ -24,7 +24,7 @@ FEWEST_PATHS = 4096
 LARGEST_SHORTFALL = 0.02
 LARGEST_VALUE_ERROR = 0.25
 # Work is counted, not timed, so that a seed fixes the result. A unit is about 2 ns on two cores.
-DEFAULT_WORK = 6e10
+DEFAULT_WORK = 3e10
 
 
 class Verdict(NamedTuple):
@@ -74,7 +74,11 @@ class Assessment:
         """
         ladder = self._ladder
         tolerance = self._tolerance(self._estimate(ladder))
-        bias = np.divide(self._bias, tolerance, out=0 * tolerance, where=tolerance > 0).max()
+        # Bias far below what the budget of paths can resolve is not worth training away.
+        resolved = np.maximum(
+            tolerance, Z95 * np.sqrt(ladder.variances[0] / self._most_paths(ladder))
+        )
+        bias = np.divide(self._bias, resolved, out=0 * resolved, where=resolved > 0).max()
         failed = bool(self._failed_checks())
         needed = self._paths_needed(ladder, AIM * tolerance).max()
         # Costs in steps of one path; a sample's Jacobian takes a pass for each row.
@@ -95,7 +99,8 @@ class Assessment:
             stuck = len(stalled) >= 2 and stalled[-2:].all() and not failed and not 0.8 < bias < 2
             go_on = not stuck and not (bias < 0.6 and stalled[-1:].any() and not failed)
         else:
-            go_on = sampling > 2 * training and not stalled[-1:].any()
+            in_reach = needed < 10 * self._most_paths(ladder)
+            go_on = sampling > 2 * training and in_reach and not stalled[-1:].any()
         if not go_on:
             return None, flaws
         wider = bool(stalled[-1:].any())
@@ -170,12 +175,16 @@ class Assessment:
             self._report(f"{ladder.paths:,} paths of {estimate.steps} steps")
             excess = np.max(ladder.clear_step_bias[~done] / (0.6 * room[~done] + 1e-300), initial=0)
             left = self._most_paths(ladder) - ladder.paths
+            wanted = self._paths_needed(ladder, room).max() - ladder.paths
+            # The default budget isn't worth spending on a tolerance far beyond it.
+            hopeless = (
+                not self.settings.max_paths and wanted > 4 * left > 0 and left < 7 * ladder.paths
+            )
             if excess > 1 and ladder.base < FINEST_BASE:
                 ladder = self._started(
                     ladder.finer(min(2 if excess < 4 else 4, FINEST_BASE // ladder.base + 1))
                 )
-            elif left > 0 and excess < 2:
-                wanted = self._paths_needed(ladder, room).max() - ladder.paths
+            elif left > 0 and excess < 2 and not hopeless:
                 more = min(left, np.clip(wanted, ladder.paths / 4, 3 * ladder.paths))
                 try:
                     ladder.add(more)

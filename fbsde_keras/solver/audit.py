@@ -34,20 +34,21 @@ def audit(sampler: Sampler, ladder: Ladder, mapper: Mapper) -> Audit:
         return Audit(zero, zero, 0.0)
     steps, batch = 4 * ladder.base, sampler.batch
 
-    def squared_error(index: int) -> Array:
+    def products(index: int) -> Array:
         """Two continuations from one state share the value block's error there, and nothing else."""
-        stop, first = steps * (1 + 2 * index) // 4, AUDIT + 3 * index * batch
+        stop, first = steps * (1 + 2 * (index % 2)) // 4, AUDIT + (1 + 3 * index) * batch
         x = sampler(first, steps, span=(0, stop)).x
         a, b = (sampler(first + k * batch, steps, 1, x, (stop, steps)).correction for k in (1, 2))
-        return np.abs((a * b).mean(0)) + (a * b).std(0) / np.sqrt(batch)
+        return a * b
 
     y_error = zero
     if "y" in sampler.reads:
-        y_error = np.sqrt(np.mean(list(mapper(squared_error, range(2))), 0))
+        found = np.concatenate(list(mapper(products, range(2 * ladder.paths // batch))))
+        y_error = np.sqrt(np.abs(found.mean(0)) + found.std(0) / np.sqrt(len(found)))
     # The part of the variance that a finer grid doesn't remove is due to Z and R.
     middle, fine = ladder.variances[3:]
     residual = np.sqrt(np.clip(2 * fine - middle, fine / 3, fine))
-    shaken = sampler(AUDIT + 6 * batch, steps // 2, errors=(y_error, residual))
+    shaken = sampler(AUDIT, steps // 2, errors=(y_error, residual))
     bias = SAFETY * np.abs(shaken.curvature.mean(1)).sum(0)
     if not np.isfinite(bias + y_error).all():
         raise DivergenceError("The learned solution gave paths that were not finite.")

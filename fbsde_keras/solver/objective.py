@@ -32,14 +32,14 @@ class Scorer:
         self._run = runtime.Compiled(self._simulate)
 
     def __call__(self, first_path: int, steps: int, refine: int) -> Array:
-        rewards, fault = self._run(np.array([first_path, steps, refine]))
+        rewards, fault = self._run(np.array([self.seed, first_path, steps, refine]))
         jumps.check(fault)
         return rewards.numpy().astype(float)
 
     def _simulate(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
         equation = self.equation
-        steps, refine = tf.unstack(tf.cast(numbers[1:], tf.int32))
-        scheme = Scheme(equation, self.seed, numbers[0] + np.arange(self.batch), steps, refine)
+        steps, refine = tf.unstack(tf.cast(numbers[2:], tf.int32))
+        scheme = Scheme(equation, numbers[0], numbers[1] + np.arange(self.batch), steps, refine)
 
         def body(step: Tensor, carry: Any) -> Any:
             walker, total = carry

@@ -80,7 +80,7 @@ class Plan:
         states = (2048 if equation.breadth > 64 else 4096) * (16 if runtime.on_gpu() else 1)
         batch = max(32, states // steps)
         length *= 1.5 if equation.controls else 1
-        width, rate = (64, 0.008) if tangled else (32, 0.015)
+        width, rate = (64, 0.005) if tangled else (32, 0.015)
         return cls(steps, batch, CHUNK * round(length / CHUNK), width, rate)
 
     def longer(self, settings: Settings, finer: bool, wider: bool, steered: bool) -> "Plan":

@@ -8,10 +8,10 @@ import tensorflow as tf
 from fbsde_keras import runtime
 from fbsde_keras.errors import Array
 from fbsde_keras.model.policy import Policy
+from fbsde_keras.model.sensitivity import Sensitivity
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.scheme import jumps
 from fbsde_keras.scheme.euler import Scheme
-from fbsde_keras.model.sensitivity import Sensitivity
 
 
 class Batch(NamedTuple):
@@ -78,9 +78,16 @@ class Sampler:
         `errors` asks for the curvature, as `Sensitivity.curvature` defines it.
         """
         equation = self.equation
-        # XLA compiles anew for each value of an int32 that sets a size, so these are int64.
         numbers = np.array(
-            [first_path, steps, refine, *(span or (0, steps)), x is None, errors is not None]
+            [
+                self.seed,
+                first_path,
+                steps,
+                refine,
+                *(span or (0, steps)),
+                x is None,
+                errors is not None,
+            ]
         )
         starts = np.zeros((self.batch, equation.d)) + (0 if x is None else x)
         sizes = np.zeros((2, equation.n)) if errors is None else np.array(errors)
@@ -92,9 +99,9 @@ class Sampler:
 
     def _simulate(self, numbers: Tensor, x: Tensor, errors: Tensor) -> tuple[Tensor, ...]:
         equation, policy, rows = self.equation, self.policy, self.equation.rows
-        steps, refine, first, last, from_start, audit = tf.unstack(tf.cast(numbers[1:], tf.int32))
-        paths = numbers[0] + np.arange(self.batch)
-        scheme = Scheme(equation, self.seed, paths, steps, refine)
+        steps, refine, first, last, from_start, audit = tf.unstack(tf.cast(numbers[2:], tf.int32))
+        paths = numbers[1] + np.arange(self.batch)
+        scheme = Scheme(equation, numbers[0], paths, steps, refine)
         wanted = set("zru") | ({"y"} if self.reads_value else set())
         zero = tf.zeros([self.batch, rows.n], equation.dtype)
 

@@ -43,27 +43,27 @@ class Trainer:
             self._steps = runtime.Compiled(optimiser.steps).function
             self.chunk = tf.function(functools.partial(self._loop, self._together), autograph=False)
         else:
-            self.chunk = runtime.Compiled(functools.partial(self._loop, self._alone)).function
-        self._traced = self.chunk.get_concrete_function(*self.arguments([]))
+            self.chunk = runtime.Compiled(functools.partial(self._loop, self._alone))
+            self.chunk.trace(*self.arguments([]))
 
     def arguments(self, rates: Sequence[float]) -> tuple[Tensor, Tensor]:
-        """For `chunk`: the learning rates, padded; and how many there are, and the first path."""
+        """For `chunk`: the learning rates, padded; and how many there are, the first path and the seed."""
         padded = np.pad(np.array(rates, self.model.dtype), (0, CHUNK - len(rates)))
-        return tf.constant(padded), tf.constant([len(rates), self.model.drawn.numpy()], tf.int64)
+        return tf.constant(padded), tf.constant(
+            [len(rates), self.model.drawn.numpy(), self.model.seed], tf.int64
+        )
 
     def run(self, rates: Sequence[float]) -> Array:
         """Up to CHUNK iterations, one at each rate. Returns their mean squared mismatches, [., n]."""
-        table = self._traced(*self.arguments(rates)).numpy()[: len(rates)].astype(float)
+        table = self.chunk(*self.arguments(rates)).numpy()[: len(rates)].astype(float)
         self.model.drawn.assign(self.model.drawn.numpy() + len(rates) * self.batch)
         jumps.check(table[:, -1].max())
         self.optimiser.realign()
         return table[:, :-1]
 
-    def _loop(
-        self, step: Callable[[Tensor, Tensor], Tensor], rates: Tensor, numbers: Tensor
-    ) -> Tensor:
+    def _loop(self, step: Callable[..., Tensor], rates: Tensor, numbers: Tensor) -> Tensor:
         def body(index: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-            row = step(rates[index], numbers[1] + index * self.batch)
+            row = step(rates[index], numbers[1] + index * self.batch, numbers[2])
             here = (tf.range(CHUNK, dtype=tf.int64) == index)[:, None]
             return index + 1, tf.where(here, tf.reshape(row, table.shape[1:]), table)
 
@@ -72,30 +72,32 @@ class Trainer:
             lambda index, _: index < numbers[0], body, first, parallel_iterations=1
         )[1]
 
-    def _gradients(self, first_path: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
+    def _gradients(self, first_path: Tensor, seed: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
         paths = TRAINING + first_path + np.arange(self._share)
-        slopes, mismatch, fault = self.model.gradients(paths)
+        slopes, mismatch, fault = self.model.gradients(paths, seed)
         return slopes, tf.reduce_mean(tf.square(mismatch), 0), tf.cast(fault, mismatch.dtype)
 
     def _apply(self, steps: list[Tensor], rate: Tensor) -> None:
         for weight, step in zip(self.model.trainable_weights, steps, strict=True):
             weight.value.assign_sub(rate * step, read_value=False)
 
-    def _alone(self, rate: Tensor, first_path: Tensor) -> Tensor:
-        slopes, loss, fault = self._gradients(first_path)
+    def _alone(self, rate: Tensor, first_path: Tensor, seed: Tensor) -> Tensor:
+        slopes, loss, fault = self._gradients(first_path, seed)
         self._apply(self.optimiser.steps(slopes), rate)
         return tf.concat([loss, [fault]], 0)
 
-    def _together(self, rate: Tensor, first_path: Tensor) -> Tensor:
+    def _together(self, rate: Tensor, first_path: Tensor, seed: Tensor) -> Tensor:
         strategy = self._strategy
 
-        def replica(first_path: Tensor) -> tuple[Tensor, Tensor]:
+        def replica(first_path: Tensor, seed: Tensor) -> tuple[Tensor, Tensor]:
             index = tf.distribute.get_replica_context().replica_id_in_sync_group
-            slopes, loss, fault = self._local(first_path + tf.cast(index, tf.int64) * self._share)
+            slopes, loss, fault = self._local(
+                first_path + tf.cast(index, tf.int64) * self._share, seed
+            )
             # One flat tensor makes one message between devices.
             return tf.concat([tf.reshape(part, [-1]) for part in (*slopes, loss)], 0), fault[None]
 
-        flat, faults = strategy.run(replica, (first_path,))
+        flat, faults = strategy.run(replica, (first_path, seed))
         shapes = [weight.shape for weight in self.model.trainable_weights]
         sizes = [int(np.prod(shape)) for shape in shapes]
         *parts, loss = tf.split(strategy.reduce("MEAN", flat, axis=None), [*sizes, -1])

@@ -1,0 +1,185 @@
+"""Times whole processes, and writes the tables in docs/speed.md: `make bench`.
+
+With --against it times an outside command in turn with ours instead. If that command's last
+line of output is JSON with "y0" [n], "residual" or "seconds": {"import": ...}, they are used.
+"""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import app, flags
+
+import fbsde_keras as fk
+from experiments import errors, pages
+
+AGAINST = flags.DEFINE_multi_string(
+    "against", [], "An outside command; may be given more than once."
+)
+PROBLEM = flags.DEFINE_string("problem", "hjb", "The library problem that it solves.")
+PARAMETERS = flags.DEFINE_string("parameters", "{}", "That problem's parameters, as JSON.")
+RTOL = flags.DEFINE_float("rtol", 1e-3, "Our tolerance in that comparison.")
+PAIRS = flags.DEFINE_integer("pairs", 3, "Runs on each side.", 1)
+ONLY = flags.DEFINE_enum(
+    "only", None, ["interfaces", "scaling", "memory"], "Writes just this table."
+)
+
+PHASES = ("import", "set-up", "compilation", "training", "estimation")
+KINDS = {
+    "hjb": "decoupled",
+    "coupled_volatility": "coupled",
+    "merton_basket": "jumps",
+    "lq_jumps": "control",
+}
+
+
+def timed(command: list[str]) -> dict[str, Any]:
+    """The JSON on the command's last line, with its time as "total" and its peak memory."""
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout is not None
+        lines = process.stdout.read().splitlines()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{shlex.join(command)} failed.")
+    found = json.loads(lines[-1]) if lines and lines[-1].startswith("{") else {}
+    gigabytes = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return {"seconds": {}, **found, "total": time.perf_counter() - start, "GB": gigabytes}
+
+
+def work(kind: str, name: str, parameters: dict[str, Any], **options: Any) -> dict[str, Any]:
+    arguments = [kind, name, json.dumps(parameters), json.dumps(options)]
+    return timed([sys.executable, "-m", "experiments.workloads", *arguments])
+
+
+def error(result: dict[str, Any], name: str, parameters: dict[str, Any]) -> float:
+    if "y0" not in result or name not in fk.problems.__all__:
+        return np.nan
+    exact = getattr(fk.problems, name)(**parameters).reference.y0
+    return errors.worst_relative(np.array(result["y0"]), exact)
+
+
+def interfaces() -> str:
+    def row(how: str, name: str, sizes: dict[str, int], result: dict[str, Any]) -> list[str]:
+        off = error(result, name, sizes)
+        cells = [
+            f"`{name}`" + f" ({KINDS.get(name)})" * (name in KINDS),
+            str(sizes.get("d", "")),
+            how + ", not converged" * (result.get("converged") is False),
+            f"{result['total']:.1f}",
+            *(f"{result['seconds'][p]:.1f}" if p in result["seconds"] else "" for p in PHASES),
+            f"{result['GB']:.1f}",
+            "" if np.isnan(off) else f"{off:.3%}",
+        ]
+        print(*cells, flush=True)
+        return cells
+
+    rows, command = [], [str(Path(sys.executable).with_name("fbsde-keras")), "solve"]
+    for name in KINDS:
+        for d in (1, 10, 100):
+            rows.append(row("`solve`", name, {"d": d}, work("solve", name, {"d": d})))
+        sizes = {"d": 10}
+        rows.append(
+            row("command", name, sizes, timed([*command, name, "d=10", "--json", "--noprogress"]))
+        )
+        rows.append(row("`fit`", name, sizes, work("fit", name, sizes)))
+        rows.append(row("SavedModel", name, sizes, work("saved_model", name, sizes)))
+    for name in ("hjb", "merton_basket"):
+        rows.append(row("baseline", name, sizes, work("fit", name, sizes, plain=True)))
+    rows.append(
+        row(
+            "SavedModel",
+            "merton_basket",
+            {"d": 100},
+            work("saved_model", "merton_basket", {"d": 100}),
+        )
+    )
+    rows.append(
+        row("`solve`", "merton_basket", {"d": 1000}, work("solve", "merton_basket", {"d": 1000}))
+    )
+    rows.append(row("`solve`", "netting_set", {}, work("solve", "netting_set", {})))
+    rows.append(row("SavedModel", "netting_set", {}, work("saved_model", "netting_set", {})))
+    return pages.table(
+        ["Problem", "d", "Through", "Whole", *map(str.capitalize, PHASES), "GB", "Y0 error"], rows
+    )
+
+
+def scaling() -> str:
+    rows = []
+    for name in ("merton_basket", "exponential_twin"):
+        sizes = [(20, 16, 64), (20, 160, 64), (20, 16, 640), (200, 16, 64)]
+        results = [
+            work("iteration", name, {"d": d}, steps=steps, batch=batch) for d, steps, batch in sizes
+        ]
+        base, *others = (result["seconds"]["training"] for result in results)
+        rows.append([f"`{name}`", f"{base * 1e3:.1f} ms", *(f"{t / base:.1f}x" for t in others)])
+    header = ["Problem", "d = 20, 16 steps, 64 paths", "10x steps", "10x paths", "10x dimension"]
+    return pages.table(header, rows)
+
+
+def memory() -> str:
+    small, tight = {"d": 2}, {"rtol": 1e-5, "max_iterations": 100}
+    pairs = {
+        "200, then 4,000 iterations": [work("fit", "hjb", small, epochs=n) for n in (2, 40)],
+        "10^4, then 10^6 paths": [
+            work("solve", "hjb", small, max_paths=n, **tight) for n in (1e4, 1e6)
+        ],
+        "2, then 20 solves": [work("repeat", "hjb", small, solves=n) for n in (2, 20)],
+    }
+    rows = [[name, *(f"{result['GB']:.2f}" for result in pair)] for name, pair in pairs.items()]
+    return pages.table(["`hjb`, d = 2", "Less (GB)", "More (GB)"], rows)
+
+
+def compare() -> str:
+    name, parameters = PROBLEM.value, json.loads(PARAMETERS.value)
+    runs: dict[str, list[list[float]]] = {side: [] for side in ["ours", *AGAINST.value]}
+    for seed in range(PAIRS.value):
+        for side, figures in runs.items():
+            ours = side == "ours"
+            result = (
+                work("solve", name, parameters, rtol=RTOL.value, seed=seed)
+                if ours
+                else timed(shlex.split(side))
+            )
+            net = result["total"] - result["seconds"].get("import", 0)
+            figures.append(
+                [
+                    result["total"],
+                    net,
+                    error(result, name, parameters),
+                    result.get("residual", np.nan),
+                ]
+            )
+            print(side, *(f"{value:.4g}" for value in figures[-1]), flush=True)
+    medians = {side: np.median(figures, 0) for side, figures in runs.items()}
+    rows = [
+        [
+            side,
+            *(
+                f"{value:.3g} ({value / own:.3g}x)"
+                for value, own in zip(values, medians["ours"], strict=True)
+            ),
+        ]
+        for side, values in medians.items()
+    ]
+    return pages.table(["Medians", "Whole (s)", "Less import (s)", "Y0 error", "Residual"], rows)
+
+
+def main(_: list[str]) -> None:
+    if AGAINST.value:
+        print(compare())
+        return
+    for make in (interfaces, scaling, memory):
+        if ONLY.value in (None, make.__name__):
+            print(text := make(), flush=True)
+            pages.replace("speed.md", make.__name__, text)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,129 @@
+"""Solves every library problem over several seeds, and writes the table in docs/accuracy.md."""
+
+import multiprocessing
+import os
+import sys
+import time
+from typing import Any
+
+import numpy as np
+from absl import app, flags
+
+import fbsde_keras as fk
+from experiments import cases, errors, pages
+
+CASES = cases.LIBRARY | cases.VARIANTS
+SEEDS = flags.DEFINE_list("seeds", "101,102,103", "Seeds for the library; variants take the first.")
+ONLY = flags.DEFINE_string(
+    "only", None, "Solves the cases with this in their name, and writes nothing."
+)
+FIELD_LIMITS = {"z": 0.05, "r": 0.05, "u": 0.02}
+
+
+def measure(job: tuple[str, int]) -> dict[str, Any]:
+    name, seed = job
+    problem, start = CASES[name].make(), time.perf_counter()
+    solution = fk.solve(problem, CASES[name].rtol, seed, progress=False)
+    seconds, exact = time.perf_counter() - start, problem.reference
+    values, bars, truths = solution.y0, solution.y0_error, exact.y0
+    # The reference's own error is no fault of the bar.
+    misses = np.maximum(np.abs(values - truths) - exact.accuracy * np.abs(truths), 0)
+    uncertain = (bars > 0) | (misses > 0)
+    row = {
+        "name": name,
+        "seconds": seconds,
+        "converged": solution.converged,
+        "error": errors.worst_relative(values, truths),
+        "allowed": CASES[name].rtol + exact.accuracy,
+        "bar": errors.worst_relative(truths + bars, truths),
+        "bars off": (misses[uncertain] / np.maximum(bars[uncertain], 1e-300)).tolist() or [0.0],
+        **{
+            k: errors.relative_l2(*pair)
+            for k, pair in errors.along_paths(problem, solution).items()
+        },
+    }
+    if exact.objective is not None:
+        row["objective"] = abs(solution.objective / exact.objective - 1)
+    print(
+        f"{name}, seed {seed}: {row['error']:.3%} off, bar {row['bar']:.3%}, {seconds:.0f} s",
+        *solution.limits,
+        flush=True,
+    )
+    return row
+
+
+def summarise(name: str, runs: list[dict[str, Any]]) -> list[str]:
+    def worst(key: str, digits: int) -> str:
+        return f"{max(run[key] for run in runs):.{digits}%}" if key in runs[0] else ""
+
+    return [
+        f"`{name}`",
+        f"{CASES[name].rtol:g}",
+        worst("error", 3),
+        worst("bar", 3),
+        f"{sum(run['converged'] for run in runs)}/{len(runs)}",
+        *(worst(field, 1) for field in FIELD_LIMITS),
+        worst("objective", 3),
+        f"{np.median([run['seconds'] for run in runs]):.0f}",
+    ]
+
+
+def broken_promises(runs: list[dict[str, Any]], coverage: float) -> list[str]:
+    broken = [f"the bars cover only {coverage:.0%}"] * (coverage < 0.9 and len(runs) >= 100)
+    for run in runs:
+        checks = {
+            "did not converge": not run["converged"],
+            "is outside its tolerance": max(run["error"], run.get("objective", 0)) > run["allowed"],
+            "is over three bars off": max(run["bars off"]) > 3,
+            **{
+                f"has {k} off by {run.get(k, 0):.1%}": run.get(k, 0) > v
+                for k, v in FIELD_LIMITS.items()
+            },
+        }
+        broken += [f"{run['name']} {what}" for what, failed in checks.items() if failed]
+    return broken
+
+
+def main(_: list[str]) -> None:
+    seeds = [int(seed) for seed in SEEDS.value]
+    names = [name for name in CASES if (ONLY.value or "") in name]
+    jobs = [
+        (name, seed) for name in names for seed in (seeds if name in cases.LIBRARY else seeds[:1])
+    ]
+    with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count() or 1)) as pool:
+        runs = pool.map(measure, jobs, chunksize=1)
+    header = [
+        "Problem",
+        "rtol",
+        "Y0 error",
+        "Error bar",
+        "Converged",
+        "Z",
+        "R",
+        "u",
+        "Objective",
+        "Seconds",
+    ]
+    rows = {name: summarise(name, [run for run in runs if run["name"] == name]) for name in names}
+    divider = ["**Variants**"] + [""] * (len(header) - 1)
+    ordered = (
+        [rows[n] for n in names if n in cases.LIBRARY]
+        + [divider]
+        + [rows[n] for n in names if n in cases.VARIANTS]
+    )
+    # A run counts once, as the share of its components that lie inside their bars.
+    coverage = float(np.mean([np.mean(np.array(run["bars off"]) <= 1) for run in runs]))
+    farthest = max(max(run["bars off"]) for run in runs)
+    text = (
+        f"{pages.table(header, ordered)}\n\nOver these {len(runs)} runs the true Y0 was inside the "
+        f"error bar in {coverage:.0%}, and never more than {farthest:.1f} bars away."
+    )
+    print(text)
+    if ONLY.value is None:
+        pages.replace("accuracy.md", "validate", text)
+    if broken := broken_promises(runs, coverage):
+        sys.exit("\n".join(broken))
+
+
+if __name__ == "__main__":
+    app.run(main)

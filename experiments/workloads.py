@@ -1,0 +1,88 @@
+"""One timed piece of work, in a process of its own. `bench` starts it and reads its JSON."""
+
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+START = time.perf_counter()
+
+import fbsde_keras as fk  # noqa: E402
+
+IMPORT = time.perf_counter() - START
+
+import keras  # noqa: E402
+import numpy as np  # noqa: E402
+
+from experiments import cases  # noqa: E402
+
+
+def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def solve(problem: Any, **options: Any) -> dict[str, Any]:
+    solution = fk.solve(problem, progress=False, **options)
+    return {**solution.summary(), "residual": solution.history["loss"][-1]}
+
+
+def fit(
+    problem: Any, epochs: int = 5, batch: int = 128, plain: bool = False, **layout: Any
+) -> dict[str, Any]:
+    """Epochs of 100 iterations. `plain` is the baseline: the article's layout without XLA."""
+    layout |= {"layout": "article"} if plain else {}
+    model, set_up = _timed(lambda: fk.DeepFBSDE(problem, **layout))
+    rate = keras.optimizers.schedules.CosineDecay(1e-2, 100 * epochs)
+    model.compile(keras.optimizers.Adam(rate), not plain, steps_per_execution=1 if plain else 25)
+    _, compilation = _timed(lambda: model.fit(steps_per_epoch=1, batch_size=batch, verbose=0))
+    history, training = _timed(lambda: model.fit(epochs=epochs, batch_size=batch, verbose=0))
+    seconds = {"set-up": set_up, "compilation": compilation, "training": training}
+    return {
+        "y0": model.y0.numpy().tolist(),
+        "residual": history.history["loss"][-1],
+        "seconds": seconds,
+    }
+
+
+def iteration(problem: Any, batch: int = 128, steps: int = 16) -> dict[str, Any]:
+    """The time of one iteration, as "training"."""
+    model = fk.DeepFBSDE(problem, steps)
+    model.compile(steps_per_execution=10)
+    times = [
+        _timed(lambda: model.fit(steps_per_epoch=n, batch_size=batch, verbose=0))[1]
+        for n in (1, 10, 50)
+    ]
+    return {"seconds": {"training": (times[2] - times[1]) / 40}}
+
+
+def saved_model(problem: Any, states: int = 100_000) -> dict[str, Any]:
+    """Exporting as "set-up", loading as "compilation", and the first call as "estimation"."""
+    model = fk.DeepFBSDE(problem)
+    x = np.tile(model.equation.x0, (states, 1)).astype("float32")
+    t = np.linspace(0, problem.horizon, states, dtype="float32")
+    with tempfile.TemporaryDirectory() as folder:
+        _, writing = _timed(lambda: model.export(folder))
+        loaded, loading = _timed(lambda: fk.load(folder))
+        _, calling = _timed(lambda: loaded.policy(t, x))
+    return {"seconds": {"set-up": writing, "compilation": loading, "estimation": calling}}
+
+
+def repeat(problem: Any, solves: int = 20) -> dict[str, Any]:
+    for seed in range(solves):
+        fk.solve(problem, 1e-2, seed, progress=False)
+    return {}
+
+
+def main() -> None:
+    """Arguments: the work's name, the problem's, and as JSON its parameters and the options."""
+    work, name, parameters, options = *sys.argv[1:3], *map(json.loads, sys.argv[3:5])
+    problem = (getattr(fk.problems, name, None) or getattr(cases, name))(**parameters)
+    result = globals()[work](problem, **options)
+    print(json.dumps({**result, "seconds": {"import": IMPORT, **result.get("seconds", {})}}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The library's formulas against values computed independently of them."""
+
+import pytest
+
+from experiments import cases
+from fbsde_keras import problems
+
+VALUES = [
+    ("exponential", {}, 2.718282),
+    ("exponential_twin", {}, 1.766830),
+    ("merton_call", {}, 0.2272662),
+    ("merton_basket", {}, 0.167388),
+    ("merton_basket", {"d": 100}, 0.143900),
+    ("merton_basket", {"d": 100, "strike": 1.05}, 0.022276),
+    ("kou_call", {}, 9.147317),
+    ("coupled_merton", {}, 0.2714569),
+    ("variance_gamma_call", {}, 0.1331402),
+    ("cgmy_call", {}, 0.1374474),
+    ("self_exciting", {}, 0.476063),
+    ("jump_driver", {}, 0.5),
+    ("hjb", {}, 4.590162),
+    ("hjb", {"strength": 10}, 4.492929),
+    ("allen_cahn", {}, 0.0527814),
+    ("burgers", {}, 0.5),
+    ("quadratic_gradient", {}, 0.841471),
+    ("reaction_diffusion", {}, 1.6),
+    ("coupled_sine", {}, 0.841471),
+    ("coupled_volatility", {}, 9.048374),
+    ("controlled_brownian", {}, -0.454121),
+    ("long_horizon", {}, 1.468694),
+    ("lq_jumps", {"form": "fbsde"}, 1.197686),
+    ("portfolio", {}, 0.962156),
+    ("consumption", {}, 2),
+]
+
+
+@pytest.mark.parametrize(("name", "parameters", "value"), VALUES)
+def test_y0(name, parameters, value):
+    assert getattr(problems, name)(**parameters).reference.y0 == pytest.approx(value, abs=1e-6)
+
+
+def test_other_quantities():
+    def at_start(problem, field):
+        return getattr(problem.reference, field)(0, problem.x0[None]).item()
+
+    lq = problems.lq_jumps()
+    found = [*(at_start(lq, field) for field in "zru"), lq.reference.objective]
+    assert found == pytest.approx([-0.359306, 0.448590, -0.749095, -0.649142], abs=1e-6)
+    assert at_start(problems.self_exciting(), "r") == pytest.approx(-0.028429, abs=1e-6)
+    assert at_start(problems.portfolio(), "u") == pytest.approx(0.282577, abs=1e-6)
+    adjustments = [problems.cva(kind).reference.y0[1] for kind in ("call", "forward")]
+    assert adjustments == pytest.approx([0.124161, 0.095652], abs=1e-6)
+    assert cases.merton_box().reference.y0 == pytest.approx(12.7613, abs=1e-4)
+
+
+def test_validation_covers_the_whole_library():
+    assert set(problems.__all__) - {name.split()[0] for name in cases.LIBRARY} == {"xva"}
