@@ -19,7 +19,7 @@ TOLERANCE = 1e-2
 
 
 def steps() -> dict[str, tuple[Any, tuple]]:
-    """For exp2 and the 100-asset basket: a compiled function of ITERATIONS steps, and its inputs."""
+    """For exp2 and the 100-asset basket: ITERATIONS compiled steps, and their inputs."""
     import fbsde_keras as fk
 
     # isort: split

@@ -27,7 +27,7 @@ def main(_: list[str]) -> None:
             column, errors.along_paths(problem, solution).items(), strict=True
         ):
             text = f"{field.upper()} off by {errors.relative_l2(*pair):.1%}"
-            outputs.against_exact(axes, *pair, f"{name}: {text}")
+            outputs.against_exact(axes, pair[0], pair[1], f"{name}: {text}")
             line += f", {text}"
         print(line + ", NOT converged" * (not solution.converged), flush=True)
     print(f"Figure: {outputs.save(figure, 'exp3')}")

@@ -1,5 +1,6 @@
 """One timed piece of work, in a process of its own. `bench` starts it and reads its JSON."""
 
+import functools
 import json
 import sys
 import tempfile
@@ -51,10 +52,8 @@ def iteration(problem: Any, batch: int = 128, steps: int = 16) -> dict[str, Any]
     """The time of one iteration, as "training"."""
     model = fk.DeepFBSDE(problem, steps)
     model.compile(steps_per_execution=10)
-    times = [
-        _timed(lambda: model.fit(steps_per_epoch=n, batch_size=batch, verbose=0))[1]
-        for n in (1, 10, 50)
-    ]
+    train = functools.partial(model.fit, batch_size=batch, verbose=0)
+    times = [_timed(functools.partial(train, steps_per_epoch=n))[1] for n in (1, 10, 50)]
     return {"seconds": {"training": (times[2] - times[1]) / 40}}
 
 
@@ -78,7 +77,8 @@ def repeat(problem: Any, solves: int = 20) -> dict[str, Any]:
 
 def main() -> None:
     """Arguments: the work's name, the problem's, and as JSON its parameters and the options."""
-    work, name, parameters, options = *sys.argv[1:3], *map(json.loads, sys.argv[3:5])
+    work, name = sys.argv[1:3]
+    parameters, options = map(json.loads, sys.argv[3:5])
     problem = (getattr(fk.problems, name, None) or getattr(cases, name))(**parameters)
     result = globals()[work](problem, **options)
     print(json.dumps({**result, "seconds": {"import": IMPORT, **result.get("seconds", {})}}))

@@ -62,7 +62,7 @@ def whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     """An integer in a range. A float such as 1e5 counts if it is whole."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0:
         raise TypeError(f"{name} must be a whole number; got {brief(value)}.")
-    number = math.floor(value)
+    number = int(value)  # type: ignore[call-overload]
     if not least <= number <= most:
         span = f"at least {least:,}" if most == math.inf else f"from {least:,} to {int(most):,}"
         raise ValueError(f"{name} must be {span}; got {number:,}.")

@@ -48,7 +48,7 @@ def solve(
     # Whatever the user's file prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         made = _make(problem, dict(map(_parameter, parameters)))
-        reference = made.reference.y0 if hasattr(made, "reference") else None
+        reference = made.reference.y0 if getattr(made, "reference", None) else None
         solution = fk.solve(made, reference=reference, **options)
     if json:
         known = {} if reference is None else {"reference": reference.tolist()}

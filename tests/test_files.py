@@ -34,7 +34,8 @@ def slow(descriptor, sync=os.fsync):
     sync(descriptor)
 os.fsync = slow
 problem = fk.FBSDE(0.5, 1, diffusion=1, terminal=ops.sin)
-solution = fk.solve(problem, 1e-4, steps=4, directory=sys.argv[1], max_paths=1e4, max_iterations=1600, progress=False)
+budget = {"max_paths": 1e4, "max_iterations": 1600}
+solution = fk.solve(problem, 1e-4, steps=4, directory=sys.argv[1], progress=False, **budget)
 print(json.dumps([solution.y0.tolist(), solution.y0_error.tolist(), solution.history]))
 """
 

@@ -144,7 +144,7 @@ def test_one_clear_message(mistake, message):
         {"diffusion": lambda s: MATRIX * ops.ones((s.x.shape[0], 1, 1))},
         {"drift": lambda s: ops.matmul(s.x, MATRIX) + s.x - s.x},
         {"drift": lambda s: tf.matmul(s.x, tf.constant(MATRIX))},
-        {"drift": lambda s: ops.einsum("bi,ij->bj", s.x, MATRIX.tolist())},
+        {"drift": lambda s: s.x @ MATRIX.tolist()},
         {"drift": lambda s: (s.x @ MATRIX) * np.float64(1) + [0, 0, 0]},
         {"terminal": lambda x: x[:, 0] > 1},
     ],

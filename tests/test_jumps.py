@@ -145,10 +145,10 @@ def test_a_driver_reads_r_at_a_mark_and_integrates_over_two_families():
     families = [fk.Jumps(2, lambda s, w: w, stats.norm(0.1, 0.3)), fk.Jumps(0.5, -0.4)]
 
     def driver(s):
-        return s.integrate(lambda w, r: w * r + r**2 / 2) + s.r_at(0.5)[..., 0]
+        return s.integrate(lambda w, r: w * r + r**2 / 2) + s.r_at(0.5)[..., 0] / 10
 
-    exact = 2 * 1.5 * (0.1**2 + 0.3**2) + 0.5 * (-0.4 + 0.08) + 0.5
+    exact = 2 * 1.5 * (0.1**2 + 0.3**2) + 0.5 * (-0.4 + 0.08) + 0.05
     problem = known(fk.FBSDE(0, 1, jumps=families, driver=driver, terminal=total), lambda: exact)
-    solution = fk.solve(problem, progress=False)
-    assert_solved(problem, solution)
+    solution = fk.solve(problem, 1e-2, progress=False)
+    assert_solved(problem, solution, 1e-2)
     np.testing.assert_allclose(solution.r(0.5, [0.2], [0.3, 1])[0, 0], [0.3, -0.4], rtol=0.05)

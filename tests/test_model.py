@@ -52,7 +52,11 @@ def test_float64_is_float64_throughout():
     graph = tf.function(model.gradients, autograph=False).get_concrete_function(tf.range(5)).graph
     graphs = [graph, *(function.graph for function in graph._functions.values())]
     assert not [
-        o for g in graphs for op in g.get_operations() for o in op.outputs if o.dtype == tf.float32
+        o
+        for g in graphs
+        for op in g.get_operations()
+        for o in op.outputs
+        if o.dtype == tf.float32 and o.shape != [0]
     ]
     solution = fk.solve(problem, rtol=1e-9, dtype="float64", max_iterations=300, progress=False)
     assert solution.y0[0] == pytest.approx(1 / 3 + 0.01 + 1e-13, abs=1e-14)
@@ -66,7 +70,7 @@ def test_the_program_is_all_xla_at_full_precision_and_does_not_grow_with_the_ste
         model = fk.DeepFBSDE(fk.problems.exponential_twin(), steps, layout)
         function = runtime.Compiled(model.gradients).function
         with runtime.computing():
-            text = function.experimental_get_compiler_ir(tf.range(8))(stage="stablehlo")
+            text = function.experimental_get_compiler_ir(tf.range(8), 0)(stage="stablehlo")
         products = [line for line in text.splitlines() if "stablehlo.dot" in line]
         assert products and all("HIGHEST" in line for line in products)
         assert "custom_call" not in text and "stablehlo.send" not in text

@@ -1,4 +1,4 @@
-"""What users start: the experiments, the command, and programs that import us or only TensorFlow."""
+"""What users start: the experiments, the command, and programs of their own."""
 
 import json
 import re

@@ -46,6 +46,7 @@ def random_model(shape, level, marks, rate, driver=True, diffusion=True, dtype="
         terminal=lambda x: ops.tanh(x @ readout),
     )
     model = fk.DeepFBSDE(problem, steps=3, width=6, dtype=dtype)
+    model.policy.set_scales(spread=np.ones(n))
     for weight in model.trainable_weights:
         weight.assign_add(random.normal(size=weight.shape).astype(dtype) / 5)
     return model

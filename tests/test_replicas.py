@@ -13,7 +13,8 @@ weights = [strategy.experimental_local_results(w.value) for w in solution.model.
 copies = [np.concatenate([np.ravel(part) for part in parts]) for parts in zip(*weights)]
 print(json.dumps({
     "y0": solution.y0.item(), "bar": solution.y0_error.item(), "converged": solution.converged,
-    "z": solution.z(0, [1]).item(), "r": solution.r(0, [1]).item(), "loss": solution.history["loss"][0],
+    "z": solution.z(0, [1]).item(), "r": solution.r(0, [1]).item(),
+    "loss": solution.history["loss"][0],
     "weights": [hashlib.sha256(copy.tobytes()).hexdigest() for copy in copies],
 }))
 """
@@ -25,7 +26,8 @@ strategy, folder = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), "run"
 """
 WORKER = """
 cluster = {"worker": ["127.0.0.1:23451", "127.0.0.1:23452"]}
-os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": int(sys.argv[1])}})
+task = {"type": "worker", "index": int(sys.argv[1])}
+os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
 strategy, folder = tf.distribute.MultiWorkerMirroredStrategy(), "run" + sys.argv[1]
 """
 # Workers listen on every interface, so they get a network that has only loopback.

@@ -36,7 +36,7 @@ class Adjoint(Equation):
         return super().needs(reads)
 
     def complete(self, point: Point) -> Point:
-        if self.learns_control or any(getattr(point, f) is None for f in self.argmax_term.reads):
+        if self.learns_control or any(getattr(point, f) is None for f in self.needs({"u"})):
             return point
         u = tf.broadcast_to(self.argmax_term((point,)), [point.x.shape[0], self.controls])
         return point._replace(u=self.bounded(u))

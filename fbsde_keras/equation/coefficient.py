@@ -1,5 +1,6 @@
 """One function or constant of the user's, tried out so that its mistakes get a clear message."""
 
+import re
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from fbsde_keras.equation.problem import Term
 from fbsde_keras.errors import Array, brief
 from fbsde_keras.runtime import Tensor
 
+_NODE = " for '{{node"  # Where TensorFlow's message turns to its own graph.
 Shape = tuple[int, ...]
 
 
@@ -34,7 +36,7 @@ class Coefficient:
         self.batched = False
         self._term = np.zeros(()) if term is None else term
         self._arguments = arguments
-        self._widened = False
+        self._widened = self._varies = False
 
     def __call__(self, inputs: Any) -> Tensor:
         value = self._value(inputs)
@@ -62,20 +64,29 @@ class Coefficient:
             raise ValueError(f"{self.name} must give {expected}; got {got}.")
         self.shape = self.shape or (1,)
 
-    def check_values(self, inputs: Any, others: Any) -> Array:
+    def check_values(self, fewer: Any, inputs: Any) -> Array:
         """Refuses a term that is not finite at the start, or that mixes paths.
 
-        The first path is at the start in both `inputs` and `others`. Returns its value there.
+        The first path of `inputs` is at the start. Returns the term's value there.
         """
-        value, again = (self._guarded(self, batch).numpy()[0] for batch in (inputs, others))
-        if not np.isfinite(value).all():
-            raise ValueError(f"{self.name} must be finite at x0; got {brief(value.tolist())}.")
-        if not np.allclose(value, again, rtol=1e-4, atol=1e-4 * np.abs(value).max()):
+        count = tf.nest.flatten(fewer)[0].shape[0]
+        picks = -np.arange(count) % tf.nest.flatten(inputs)[0].shape[0]
+        reordered = tf.nest.map_structure(lambda v: tf.gather(v, picks), inputs)
+        values, again = (self._guarded(self, batch).numpy() for batch in (inputs, reordered))
+        if not np.isfinite(values[0]).all():
+            raise ValueError(f"{self.name} must be finite at x0; got {brief(values[0].tolist())}.")
+        if self.batched:
+            slack = 1e-5 * np.abs(values[np.isfinite(values)]).max()
+            mixes = not np.allclose(values[picks], again, 1e-3, slack, equal_nan=True)
+        else:
+            mixes = self._varies
+        if mixes:
             raise ValueError(
-                f"{self.name} must treat each path by itself, but its value on one path changed "
-                "with the others. Give sums, means and maxima axis=-1, and draw no random numbers."
+                f"{self.name} must treat each path by itself, but its value depends on the other "
+                "paths. Keep the batch axis, give sums, means and maxima axis=-1, and draw no "
+                "random numbers."
             )
-        return value
+        return values[0]
 
     def _value(self, inputs: Any) -> Tensor:
         value = self._term
@@ -96,7 +107,8 @@ class Coefficient:
 
         def trace(inputs: Any) -> None:
             with tf.__internal__.FuncGraph(self.name).as_default() as graph:
-                self._value(tf.nest.map_structure(_placeholder, inputs))
+                value = self._value(tf.nest.map_structure(_placeholder, inputs))
+            self._varies = _depends_on_input(value)
             if any("PyFunc" in operation.type for operation in graph.get_operations()):
                 raise NotImplementedError("NumPy through py_function")
 
@@ -121,6 +133,17 @@ def _placeholder(value: Tensor) -> Tensor:
     return value if value is None else tf.compat.v1.placeholder(value.dtype, value.shape)
 
 
+def _depends_on_input(value: Tensor) -> bool:
+    """Whether a traced value depends on more than its inputs' shapes."""
+    varying = set()
+    for operation in value.graph.get_operations():
+        fed = any(tensor.op in varying for tensor in operation.inputs)
+        source = operation.type == "Placeholder" or "Random" in operation.type
+        if source or (fed and operation.type not in ("Shape", "Size", "Rank")):
+            varying.add(operation)
+    return value.op in varying
+
+
 def _text(axes: list[Any]) -> str:
     return f"[{', '.join(map(str, axes))}]"
 
@@ -134,19 +157,23 @@ def _place(error: Exception) -> str:
     return f" at {theirs[0].filename}:{theirs[0].lineno}"
 
 
+_NOT_COMPILABLE = "NumPy, SciPy and math calls can't be compiled. Use keras.ops or tf instead."
+# What TensorFlow and Python say about the usual mistakes, and what we say.
+_CAUSES = {
+    "Python `bool`": "Python's if, and, or, min and max can't act on a batch. "
+    "Use ops.where or ops.maximum.",
+    "Tensor' object has no attribute '[txyzru]'": "terminal functions get x itself, not s.",
+    "to a numpy array|attribute 'numpy'|py_function": _NOT_COMPILABLE,
+    "real number, not SymbolicTensor|SymbolicTensor' object cannot be": _NOT_COMPILABLE,
+    "'State'|state.State": "its argument is the state s, not an array. Read s.t, s.x and so on.",
+    "positional argument": "it takes the wrong arguments. "
+    "Coefficients take (s), jump sizes (s, w), and terminal functions (x).",
+}
+
+
 def _cause(error: Exception) -> str:
     text = " ".join(str(error).split())
-    if "Python `bool`" in text:
-        return (
-            "Python's if, and, or, min and max can't act on a batch. Use ops.where or ops.maximum."
-        )
-    symbolic = "SymbolicTensor" in text and "must be real number" in text
-    if symbolic or "attribute 'numpy'" in text or ("NumPy" in text and "has no attr" not in text):
-        return "NumPy, SciPy and math calls can't be compiled. Use keras.ops or tf in their place."
-    if "'State'" in text or "state.State" in text:
-        return "its argument is the state s, not an array. Read s.t, s.x and so on."
-    if "positional argument" in text:
-        return f"{text}. Coefficients take (s), jump sizes (s, w), and terminal functions (x)."
-    return (
-        f"{type(error).__name__}: {text.split(' for ' + chr(39) + '{{node')[0][:240].rstrip('.')}."
-    )
+    for pattern, cause in _CAUSES.items():
+        if re.search(pattern, text):
+            return cause
+    return f"{type(error).__name__}: {text.partition(_NODE)[0][:240].rstrip('.')}."

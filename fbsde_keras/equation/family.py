@@ -1,12 +1,13 @@
 """A jump family in tensor form: its rates, its sizes, and integrals of the size over marks."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 from scipy import linalg
 
-from fbsde_keras.equation.coefficient import Coefficient
+from fbsde_keras.equation.coefficient import Coefficient, Shape
 from fbsde_keras.equation.layout import Loading
 from fbsde_keras.equation.levy import LevyDensity
 from fbsde_keras.equation.marks import UNMARKED, Basis, tabulate
@@ -58,6 +59,11 @@ class Family:
     def reads(self) -> set[str]:
         return self.rate_term.reads | self.size_term.reads
 
+    @property
+    def exact(self) -> bool:
+        """Whether the nodes gave the size exactly at every probe."""
+        return len(self.nodes) < MOST_NODES
+
     def rate(self, point: Point) -> Tensor:
         """Each source's total mass, [B or 1, sources]."""
         return self.rate_term((point,)) * self.law.mass
@@ -90,7 +96,8 @@ class Family:
         """Settles how the size is stored, once its shape is measured."""
         sources = self.sources
         self.diagonal = sources == d and len(self.size_term.shape) < 2
-        shapes, expected = [(d, sources)], f"[B, d, l] = [B, {d}, {sources}]"
+        shapes: list[Shape] = [(d, sources)]
+        expected = f"[B, d, l] = [B, {d}, {sources}]"
         if sources in (1, d):
             shapes += [(d,)] + [(1,)] * ("x" not in self.size_term.reads)
             expected += f" or [B, {d}]"
@@ -110,6 +117,8 @@ class Family:
         if len(self.law.atoms) == 1:
             self._interpolate(self.law.atoms, np.ones((1, 1)))
             return
+        unread = {field: None for field in "zr" if field not in self.size_term.reads}
+        probes = probes._replace(**unread)
         curves = [self._curves(probes, index) for index in range(probes.x.shape[0])]
         self._check_moments(curves[0], True)
         samples = np.concatenate([curve for curve in curves if np.isfinite(curve).all()])
@@ -132,10 +141,12 @@ class Family:
         """Two random mixtures of the size's entries at one probe, over all atoms: [2, atoms]."""
         atoms, entries = self.law.atoms, int(np.prod(self.size_term.shape))
         mixing = np.random.RandomState(index).normal(size=(entries, 2))
-        widest = max(entries, *(int(np.prod(v.shape[1:])) for v in tf.nest.flatten(probes)))
+        widest = max(
+            entries, *(int(np.prod(v.shape[1:])) for v in tf.nest.flatten(probes) if v is not None)
+        )
         parts = []
         for marks in np.array_split(atoms, min(len(atoms), 1 + len(atoms) * widest // 2**22)):
-            point = probes.map(lambda v, size=len(marks): tf.repeat(v[index : index + 1], size, 0))  # type: ignore[misc]
+            point = probes.map(functools.partial(tf.gather, indices=np.full(len(marks), index)))
             w = tf.constant(np.repeat(marks[:, None], self.sources, 1), self.size_term.dtype)
             values = self.size_term((point, w)).numpy().reshape(-1, entries)
             with np.errstate(invalid="ignore"):
@@ -155,5 +166,5 @@ class Family:
                 if np.isinf(curve).any() or self.law.tail_share(curve) > HEAVIEST_TAIL:
                     raise ValueError(
                         f"{name} has no finite {moment} under its marks, or one that rests on "
-                        "jumps rarer than 1 in 10^8. Use marks with lighter tails, or bound the size."
+                        "jumps rarer than 1 in 10^8. Use lighter tails, or bound the size."
                     )

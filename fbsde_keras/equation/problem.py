@@ -75,7 +75,13 @@ class Jumps:
 
 
 class Problem:
-    """The forward dynamics that an `FBSDE` and a `Control` have in common."""
+    """The forward dynamics that an `FBSDE` and a `Control` have in common.
+
+    Attributes:
+        reference: A library problem's known solution, and otherwise None.
+    """
+
+    reference: Any = None
 
     def __init__(
         self, x0: Any, horizon: Any, drift: Any, diffusion: Any, jumps: Any, brownian_dim: Any

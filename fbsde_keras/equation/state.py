@@ -94,6 +94,7 @@ class State:
         x, every = self._point.x, self._read("r")
         if not self._measures:
             raise ValueError("s.integrate needs jumps, and this problem has none")
+        self._reads.add("integral")
         count = max(len(measure.law.rule[0]) for measure in self._measures)
         marks, weights, values, rates = [], [], [], []
         for measure, coefficients in zip(self._measures, every, strict=True):

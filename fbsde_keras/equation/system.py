@@ -18,6 +18,7 @@ from fbsde_keras.runtime import Tensor
 
 MOST_COMPONENTS = 10_000
 MOST_ENTRIES = 2**18
+MOST_PROBED = 2**21
 
 
 class Equation:
@@ -44,6 +45,7 @@ class Equation:
         self._check_size("x0", self.d, MOST_COMPONENTS, "components")
         self.m = 0 if problem.diffusion is None else problem.brownian_dim or self.d
         self.rows = Rows(1)
+        self._terms: list[Coefficient] = []
         self.drift_term = self._coefficient("drift", problem.drift)
         self.diffusion_term = self._coefficient("diffusion", problem.diffusion)
         self.families = [
@@ -58,12 +60,16 @@ class Equation:
         ]
         self._y_start = np.zeros(1)
         self._read_terminal(problem)
+        # Before it is known whether they are diagonal, Z and R are probed as whole matrices.
+        self._check_size(
+            "Z and R", self.n * (self.m + self.l), MOST_PROBED, "entries, zeros included"
+        )
         self._read_dynamics(problem)
         self._read_driver(problem)
         for family in self.families:
             family.fit(self.probes(12), 8 if self.n * self.l <= 16 else 5)
         self.rows = Rows(self.n, self._is_separable())
-        self._check_size("Z and R", self.entries, MOST_ENTRIES, "entries together")
+        self._check_size("Z and R", self.entries, MOST_ENTRIES, "entries that can differ from zero")
 
     @property
     def n(self) -> int:
@@ -83,7 +89,8 @@ class Equation:
         """Roughly how many numbers one path holds at one time, for sizing batches."""
         terms = [self.diffusion_term, *(family.size_term for family in self.families)]
         matrices = sum(int(np.prod(term.shape)) for term in terms if term.batched)
-        return self.entries + self.rows.stored * self.d + matrices // 4
+        integrals = 32 * self.n * self.l * any("integral" in term.reads for term in self._terms)
+        return integrals + self.entries + self.rows.stored * self.d + matrices // 4
 
     @property
     def noise_reads(self) -> set[str]:
@@ -127,7 +134,7 @@ class Equation:
         """The learned quantities behind the fields that a coefficient reads."""
         if "r" in reads:  # s.integrate evaluates the rates.
             reads = reads.union(*(family.rate_term.reads for family in self.families))
-        return reads - {"t", "x"}
+        return reads & set("yzru")
 
     def complete(self, point: Point) -> Point:
         """The point with whatever follows from its other fields by formula."""
@@ -222,7 +229,8 @@ class Equation:
             state = State(inputs[0], self.rows, self.families, allowed or self._allowed, reads)
             return (state, *inputs[1:])
 
-        return Coefficient(name, term, self.dtype, arguments)
+        self._terms.append(Coefficient(name, term, self.dtype, arguments))
+        return self._terms[-1]
 
     def _trials(self, *fields: str, sources: int = 0, mark: float = 0.0) -> list[tuple]:
         """Inputs of two batch sizes, so that no broadcast can hide behind equal sizes."""
@@ -318,8 +326,8 @@ class Equation:
             tf.where(kept, first.u, second.u) if self.controls else first.u,
         )
         return all(
-            np.array_equal(*(np.where(kept, v, 0) for v in pair), equal_nan=True)
-            for pair in zip(self._parts(first), self._parts(mixed), strict=True)
+            np.array_equal(np.where(kept, a, 0), np.where(kept, b, 0), equal_nan=True)
+            for a, b in zip(self._parts(first), self._parts(mixed), strict=True)
         )
 
     def _parts(self, point: Point) -> list[Tensor]:
@@ -329,6 +337,6 @@ class Equation:
     def _check_size(name: str, size: int, limit: int, what: str) -> None:
         if size > limit:
             raise ValueError(
-                f"{name} may have at most {limit:,} {what}; got {size:,}, which would need about "
-                f"{size * 2**15 / 2**30:.1f} GB to train."
+                f"{name} may have at most {limit:,} {what}; got {size:,}, which could need about "
+                f"{size * 2**17 / 2**30:.1f} GB to train."
             )

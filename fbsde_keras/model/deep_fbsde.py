@@ -65,6 +65,7 @@ class DeepFBSDE(keras.Model):
         super().__init__(dtype=equation.dtype, name="deep_fbsde")
         self.equation, self.steps, self.layout, self.seed = equation, steps, layout, seed
         self.steered = False
+        self._batch_sizes: dict[str, int] = {}
         self.check_memory(1, width)
         with runtime.computing():
             scales: Scales = pilot(equation, seed, steps)
@@ -205,6 +206,7 @@ class DeepFBSDE(keras.Model):
             steps_per_epoch = None
         else:
             data = self._batches(x, batch_size, shuffle)
+        self._prepare("train", data)
         if validation_data is not None:
             validation_data = self._batches(validation_data, batch_size)
         guard = keras.callbacks.LambdaCallback(on_epoch_end=self._check_epoch)
@@ -222,6 +224,7 @@ class DeepFBSDE(keras.Model):
         """The loss on a fixed set of paths, given as for `fit`."""
         if not isinstance(x, tf.data.Dataset):
             x = self._batches(x, batch_size or 256)
+        self._prepare("test", x)
         with runtime.computing():
             loss = super().evaluate(x, **kwargs)
         self._check_fault()
@@ -229,8 +232,10 @@ class DeepFBSDE(keras.Model):
 
     def predict(self, x: Any, batch_size: int | None = None, **kwargs: Any) -> Any:
         """The terminal mismatch on a fixed set of paths, given as for `fit`."""
+        data = self._batches(x, batch_size or 256)
+        self._prepare("predict", data)
         with runtime.computing():
-            mismatch = super().predict(self._batches(x, batch_size or 256), **kwargs)
+            mismatch = super().predict(data, **kwargs)
         self._check_fault()
         return mismatch[: len(_path_numbers(x))]
 
@@ -261,6 +266,13 @@ class DeepFBSDE(keras.Model):
         counted = tf.cast(paths > FILLER, self.dtype)
         self._loss.update_state(tf.reduce_sum(tf.square(mismatch), 1), counted)
         return {"loss": self._loss.result()}
+
+    def _prepare(self, kind: str, data: Any) -> None:
+        """Drops a function traced for another batch size, which Keras would relax to None."""
+        size = data.element_spec.shape[0]
+        if self._batch_sizes.setdefault(kind, size) != size:
+            self._batch_sizes[kind] = size
+            setattr(self, f"{kind}_function", None)
 
     def _note(self, fault: Tensor) -> None:
         """Keeps a fault code for Python, since XLA drops assertions."""

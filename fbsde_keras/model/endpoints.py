@@ -44,7 +44,7 @@ class Endpoints:
         return {"gradient": rows.full(slope)}
 
     def simulate(self, paths: Tensor, seed: Tensor, x0: Any = None) -> dict[str, Tensor]:
-        """Paths [B] by number: x and y [B, steps + 1, .]; z, r and u [B, steps, ...]; a fault code."""
+        """For paths [B]: x and y [B, steps + 1, .]; z, r and u [B, steps, ...]; a fault code."""
         scheme = Scheme(self.equation, seed, SIMULATION + paths, self.steps)
         start = self.equation.x0 if x0 is None else x0
         end, last, kept = shoot(self.policy, scheme, lambda p: self._named(p, "xyzru"), start)

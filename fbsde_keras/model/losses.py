@@ -13,10 +13,6 @@ from fbsde_keras.model.sensitivity import Sensitivity
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.scheme.euler import Scheme, Walker
 
-# The weight of a miss one horizon ahead. Below 1, the value block stands in for part of the
-# future, which lowers the noise in the gradient and moves no fixed point.
-MEMORY = 0.05
-
 
 class Outcome(NamedTuple):
     """What to descend (a scalar), the terminal mismatch g(X_T) - Y_T [B, n], and a fault code."""
@@ -97,9 +93,8 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
             predicted = informative + tf.stop_gradient(predicted - informative)
         following = tf.concat([fixed.y[batch:], last], 0)
         misses = tf.reshape(following - predicted, [steps, batch * equation.n])
-        lag = np.arange(steps) - np.arange(steps)[:, None]
-        decay = tf.constant(MEMORY ** (np.maximum(lag, 0) / steps) * (lag > 0), misses.dtype)
-        errors = misses + tf.stop_gradient(tf.matmul(decay, misses))
+        later = tf.matmul(tf.constant(np.triu(np.ones((steps, steps)), 1), misses.dtype), misses)
+        errors = misses + tf.stop_gradient(later)
         y_std = policy.scales.y_std
         objective = mean_square(tf.math.divide_no_nan(tf.reshape(errors, [-1, equation.n]), y_std))
         if isinstance(equation, Adjoint) and equation.learns_control:

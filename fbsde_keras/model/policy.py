@@ -118,7 +118,7 @@ class Policy(keras.layers.Layer):
             block.inherit(other.blocks[name])
 
     def start_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """What the value block's last layer reads at t = 0, with a 1 for its bias; and its value."""
+        """At t = 0: what the value block's last layer reads, with a 1 for its bias; its value."""
         scales = self.scales
         features = self._features(tf.zeros_like(x[:, :1]), x, 1, scales)
         hidden = self.blocks["y"].first_hidden(features.inputs)
@@ -157,7 +157,8 @@ class Policy(keras.layers.Layer):
         groups: int | None = 1,
     ) -> tuple[Point, Tensor]:
         """`point`, and the weights of the scheme's second-order terms."""
-        equation, point, bends = self.equation, Point(t, x), []
+        equation, point = self.equation, Point(t, x)
+        bends: list[Tensor] = []
         if wanted:
             scales = self.scales
             features = self._features(t, x, groups, scales)
@@ -219,7 +220,7 @@ class Policy(keras.layers.Layer):
         return Features(tf.concat(parts, 1), shares, left, g, leaders)
 
     def _free_value(self, features: Features, scales: Scales) -> Tensor:
-        """g(x) at the horizon by construction, and free of g's kinks at t = 0 unless it learns them."""
+        """g(x) at the horizon by construction. Towards t = 0, g and its kinks fade out."""
         shift, factor = tf.split(self.blocks["y"].blend(features.inputs, features.shares), 2, 1)
         swing = factor * tf.minimum(scales.y_std / scales.g_std, 1) * (features.g - scales.g_mean)
         blend = features.g + features.left * (scales.level + swing - features.g)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from keras import ops
 
-from fbsde_keras.equation.problem import Problem
+from fbsde_keras.equation.problem import Box, Problem
 from fbsde_keras.errors import Array
 
 P = TypeVar("P", bound=Problem)
@@ -47,9 +47,10 @@ def known(problem: P, y0: Callable[[], Any] | None = None, **fields: Any) -> P:
     """Attaches a `reference`. Without `y0`, that is `y` at the start."""
 
     def at_start() -> Array:
-        return fields["y"](0.0, getattr(problem.x0, "centre", problem.x0)[None])
+        x0 = problem.x0.centre if isinstance(problem.x0, Box) else problem.x0
+        return fields["y"](0.0, x0[None])
 
-    problem.reference = Reference(y0 or at_start, **fields)  # type: ignore[attr-defined]
+    problem.reference = Reference(y0 or at_start, **fields)
     return problem
 
 

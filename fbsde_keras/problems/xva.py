@@ -141,7 +141,7 @@ def _cholesky(correlation: Any, d: int) -> Array:
 
 
 def _netted(trades: Sequence[Trade], d: int) -> tuple[Array, Array, Array, Array]:
-    """Assets, strikes, and the net calls and forwards on each pair. A put is a call less a forward."""
+    """Assets, strikes, and the net calls and forwards on each; a put is a call less a forward."""
     kinds = {"call": (1, 0), "put": (1, -1), "forward": (0, 1)}
     net: dict[tuple[int, float], Array] = collections.defaultdict(lambda: np.zeros(2))
     for trade in trades:

@@ -59,7 +59,7 @@ def least_variance(equation: Equation, point: Point, traded: list[int]) -> Tenso
         return tf.zeros([point.x.shape[0], rows.n, equation.d], equation.dtype)
     if all(loading.diagonal for loading, _ in noises):
         covariance = sum(loading.pull(exposure) for loading, exposure in noises)
-        variance = sum(tf.square(loading.values) for loading, _ in noises)
+        variance: Tensor = sum(tf.square(loading.values) for loading, _ in noises)
         return rows.full(tf.math.divide_no_nan(covariance, variance[:, None]) * mask)
     matrices = [loading.matrix() * mask[:, None] for loading, _ in noises]
     covariance = sum(

@@ -102,10 +102,9 @@ def exposure(endpoints: Endpoints, paths: int, seed: int, quantiles: Any, x0: Ar
 
     floats = (steps + 1) * equation.n
     y = gather(runtime.Compiled(run), paths, seed, endpoints.chunk, floats, equation.dtype)["y"]
-    means = (part(y, 0).mean(0, dtype=float) for part in (np.maximum, np.minimum))
-    return Exposure(
-        np.linspace(0, equation.horizon, steps + 1), *means, quantiles=np.quantile(y, levels, 0)
-    )
+    positive, negative = (part(y, 0).mean(0, dtype=float) for part in (np.maximum, np.minimum))
+    t = np.linspace(0, equation.horizon, steps + 1)
+    return Exposure(t, positive, negative, np.quantile(y, levels, 0))
 
 
 def _chunks(run: Any, paths: int, seed: int, chunk: int) -> Iterator[tuple[int, dict[str, Tensor]]]:

@@ -75,7 +75,7 @@ class Solution:
         return self._field("z", t, x)
 
     def r(self, t: Any, x: Any, w: Any = None) -> Array:
-        """[B, n, l]: at the marks `w` (a number, l numbers or [B, l]), or else the mean over marks."""
+        """[B, n, l]: at marks `w` (a number, l numbers or [B, l]), or else the mean over marks."""
         if w is None or not self._equation.l:
             return self._field("r", t, x)
         (t, x), marks, sources = self._states(t, x), finite_array("w", w), self._equation.l
@@ -100,7 +100,7 @@ class Solution:
         return self._call("gradient", self._endpoints.gradient, *self._states(t, x))
 
     def hedge(self, t: Any, x: Any, traded: Sequence[int] | None = None) -> Array:
-        """The holdings [B, n, d] that leave Y least variance, zero outside the `traded` components."""
+        """The holdings [B, n, d] in the `traded` components that leave Y least variance."""
         chosen = hedging.components(self._equation, traded)
 
         def holdings(t: Any, x: Any) -> dict[str, Any]:
@@ -150,7 +150,7 @@ class Solution:
         return Score(*np.column_stack([found.value, found.error]).ravel().tolist())
 
     def plot(self, path: Any = None) -> Any:
-        """A Matplotlib figure of training, paths, the terminal fit, Z and R; saved if given a path."""
+        """A figure of training, paths, the terminal fit, Z and R; saved if given a path."""
         sample = self.simulate(min(500, max(8, self._endpoints.chunk)))
         last = self._equation.terminal(tf.constant(sample.x[:, -1])).numpy()
         return plots.overview(self.history, self._y0, sample, last, path)

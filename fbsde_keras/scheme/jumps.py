@@ -105,7 +105,7 @@ class Sampler:
         family, law = self.family, self.family.law
         # A loop of unknown length has no gradient under XLA.
         start = point._replace(x=x).map(tf.stop_gradient)
-        moved, sums, exposure, clocks, fault = self._run(start, clocks, dt)
+        moved, sums, exposure, clocks, fault = self._run(start, clocks, dt, at)
         sums, squares = sums[..., :-1], sums[..., -1]
         increments = sums - exposure[..., None] * (self._weights @ family.basis.table)
         if self._frozen:
@@ -117,8 +117,8 @@ class Sampler:
                 fault,
             )
         x = moved + (x - start.x)
-        if family.compensated and len(law.atoms) > 1:
-            x -= self._missed_mean(start, dt, at)
+        if family.compensated and len(law.atoms) > 1 and family.exact:
+            x -= self._missed_mean(start, family.rate(start) * self._share * dt, at)
         for index, atom in enumerate(law.diffused):
             noise = small[:, index :: len(law.diffused)]
             rate = tf.maximum(family.rate(start), 0) * law.weights[atom]
@@ -128,7 +128,7 @@ class Sampler:
             increments += count[..., None] * family.basis.table[atom]
         return x, Moves(increments, squares), clocks, fault
 
-    def _run(self, start: Point, clocks: Clocks, dt: Tensor) -> tuple:
+    def _run(self, start: Point, clocks: Clocks, dt: Tensor, at: Tensor) -> tuple:
         family, shape = self.family, list(clocks.left.shape)
         dtype = start.x.dtype
 
@@ -152,6 +152,8 @@ class Sampler:
                 move = family.size(point, w).move(jumped)
                 if family.compensated:
                     move -= family.mean_size(point, self._weights).move(spent)
+                if family.compensated and not family.exact:
+                    move -= self._missed_mean(point, spent, at * (MOST_JUMPS + 1) + turn)
                 x += move
             count += tf.cast(fires, tf.int32)
             left = tf.where(fires, self._new_clock(count), tf.maximum(left - spent, 0))
@@ -174,7 +176,7 @@ class Sampler:
         family = self.family
         rate = family.rate(point) * self._share
         sound = tf.constant(True)
-        for field in family.rate_term.reads - {"t"}:
+        for field in sorted(family.rate_term.reads & set("xyzr")):
             for value in tf.nest.flatten(getattr(point, field)):
                 flat = tf.reshape(value, [value.shape[0], -1])
                 sound &= tf.reduce_all(tf.math.is_finite(flat), 1, keepdims=True)
@@ -192,11 +194,10 @@ class Sampler:
         w, index = draw_marks(self.family, self.noise, stream, at, self._weights)
         return w, tf.gather(table.astype(self.noise.dtype), index)
 
-    def _missed_mean(self, point: Point, dt: Tensor, at: Tensor) -> Tensor:
+    def _missed_mean(self, point: Point, exposure: Tensor, at: Tensor) -> Tensor:
         """An unbiased estimate of the compensator that the nodes miss; zero if they are exact."""
         family = self.family
         w, shares = self._marks(self._check, at, family.interpolation)
-        exposure = family.rate(point) * self._share * dt
         sizes = enumerate(family.node_sizes(point))
         fitted = sum(size.move(exposure * shares[..., q]) for q, size in sizes)
         return family.size(point, w).move(exposure) - fitted

@@ -23,8 +23,8 @@ FINEST_BASE = 512
 FEWEST_PATHS = 4096
 LARGEST_SHORTFALL = 0.02
 LARGEST_VALUE_ERROR = 0.25
-# Work is counted, not timed, so that a seed fixes the result. A unit is about 2 ns on two cores.
-DEFAULT_WORK = 3e10
+# Work is counted, not timed, so that a seed fixes the result. A unit is about 1 ns on two cores.
+DEFAULT_WORK = 6e10
 
 
 class Verdict(NamedTuple):
@@ -153,7 +153,9 @@ class Assessment:
         return min(FEWEST_PATHS, 8 * ladder.batch, self._most_paths(ladder))
 
     def _most_paths(self, ladder: Ladder) -> float:
-        per_step = self.equation.breadth * self.equation.rows.stored + 50
+        per_step = (
+            self.equation.breadth * self.equation.rows.stored + self.model.policy.width**2 / 8
+        )
         return self.settings.max_paths or DEFAULT_WORK / (7 * ladder.base * per_step)
 
     def _paths_needed(self, ladder: Ladder, error: Array) -> Array:

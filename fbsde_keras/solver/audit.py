@@ -35,7 +35,7 @@ def audit(sampler: Sampler, ladder: Ladder, mapper: Mapper) -> Audit:
     steps, batch = 4 * ladder.base, sampler.batch
 
     def products(index: int) -> Array:
-        """Two continuations from one state share the value block's error there, and nothing else."""
+        """Two continuations from a state share the value block's error there, and no more."""
         stop, first = steps * (1 + 2 * (index % 2)) // 4, AUDIT + (1 + 3 * index) * batch
         x = sampler(first, steps, span=(0, stop)).x
         a, b = (sampler(first + k * batch, steps, 1, x, (stop, steps)).correction for k in (1, 2))

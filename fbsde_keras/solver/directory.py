@@ -96,7 +96,7 @@ class Directory:
             raise
         except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError, OSError) as error:
             raise ValueError(
-                f"{path} is truncated or damaged ({error}). Restore it, or remove it to start again."
+                f"{path} is truncated or damaged ({error}). Restore it, or remove it to restart."
             ) from None
         for name, value in self._settings.items():
             if header["settings"][name] != value:

@@ -1,7 +1,7 @@
 """Monte Carlo on three grids at once, extrapolated to continuous time."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from fbsde_keras.errors import Array, DivergenceError
 COMBINATIONS = np.vstack([[0, -1, 2], np.array([1, -3, 2]) / 3, np.eye(3)])
 Z95 = 1.96
 Sample = Callable[[int, int, int], Array]
-Mapper = Callable[[Callable[..., Array], Iterable[tuple[int, ...]]], Iterator[Array]]
+Mapper = Callable[[Callable[..., Array], Iterable[Any]], Iterator[Any]]
 
 
 class Estimate(NamedTuple):

@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from fbsde_keras.runtime import Tensor
 
-MOMENTUM, SMOOTHING = 0.9, 0.98
+# Short memories: the blocks chase targets that they themselves move, and momentum makes that ring.
+MOMENTUM, SMOOTHING = 0.7, 0.9
 LONGEST_ROTATED = 256
 
 

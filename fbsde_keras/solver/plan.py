@@ -76,7 +76,10 @@ class Plan:
         steps = settings.steps or min(FINEST_TRAINING, wanted)
         effort = np.clip((1e-3 / settings.rtol) ** 0.25, 0.5, 2)
         tangled = equation.rows.stored > 1
-        length = effort * (1200 if equation.over_region else 600 if demanding or tangled else 300)
+        marked = any(family.marked for family in equation.families)
+        length = effort * (
+            1200 if equation.over_region else 600 if demanding or tangled or marked else 300
+        )
         states = (2048 if equation.breadth > 64 else 4096) * (16 if runtime.on_gpu() else 1)
         batch = max(32, states // steps)
         length *= 1.5 if equation.controls else 1

@@ -27,6 +27,6 @@ def check_in_step(strategy: Any, iterations: int) -> None:
     counts = strategy.gather(strategy.run(lambda: tf.constant([float(iterations)])), 0).numpy()
     if (counts != iterations).any():
         raise ValueError(
-            f"The workers found checkpoints at different iterations, {counts.astype(int).tolist()}. "
+            f"The workers found different iterations to resume at, {counts.astype(int).tolist()}. "
             "To resume, every worker must be able to read the chief's directory."
         )

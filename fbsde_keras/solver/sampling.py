@@ -73,7 +73,7 @@ class Sampler:
         span: tuple[int, int] | None = None,
         errors: tuple[Array, Array] | None = None,
     ) -> Batch:
-        """Runs the steps in `span` from `x`, [d] or [B, d]; by default, all of them from x0 or its box.
+        """Runs the steps in `span` from `x`, [d] or [B, d]; by default all, from x0 or its box.
 
         `errors` asks for the curvature, as `Sensitivity.curvature` defines it.
         """

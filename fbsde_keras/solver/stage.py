@@ -65,6 +65,7 @@ def _estimate_to_json(estimate: Any) -> Any:
 
 
 def _estimate_from_json(fields: Any) -> Any:
-    return fields and Estimate(
-        **{k: np.array(v) if isinstance(v, list) else v for k, v in fields.items()}
-    )
+    if fields is None:
+        return None
+    value, sampling, step, other = (np.array(fields[name]) for name in Estimate._fields[:4])
+    return Estimate(value, sampling, step, other, fields["paths"], fields["steps"])

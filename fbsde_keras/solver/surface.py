@@ -1,5 +1,7 @@
 """Corrects the value function over a box of starting states."""
 
+from typing import Any
+
 import numpy as np
 import tensorflow as tf
 
@@ -25,7 +27,7 @@ def calibrate(sampler: Sampler, base: int, paths: int, mapper: Mapper) -> None:
         return columns.T @ columns
 
     firsts = range(SURFACE, SURFACE + paths, sampler.batch)
-    products = sum(mapper(moments, firsts)) / (len(firsts) * sampler.batch)
+    products: Any = sum(mapper(moments, firsts)) / (len(firsts) * sampler.batch)
     strengths, directions = np.linalg.eigh(products[:-n, :-n])
     kept = strengths > 1e-7 * strengths[-1]
     whitening = directions[:, kept] / np.sqrt(strengths[kept])

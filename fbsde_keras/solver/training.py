@@ -47,14 +47,14 @@ class Trainer:
             self.chunk.trace(*self.arguments([]))
 
     def arguments(self, rates: Sequence[float]) -> tuple[Tensor, Tensor]:
-        """For `chunk`: the learning rates, padded; and how many there are, the first path and the seed."""
+        """For `chunk`: the learning rates, padded; their count, the first path and the seed."""
         padded = np.pad(np.array(rates, self.model.dtype), (0, CHUNK - len(rates)))
         return tf.constant(padded), tf.constant(
             [len(rates), self.model.drawn.numpy(), self.model.seed], tf.int64
         )
 
     def run(self, rates: Sequence[float]) -> Array:
-        """Up to CHUNK iterations, one at each rate. Returns their mean squared mismatches, [., n]."""
+        """Up to CHUNK iterations, one at each rate. Returns their mean squared mismatches."""
         table = self.chunk(*self.arguments(rates)).numpy()[: len(rates)].astype(float)
         self.model.drawn.assign(self.model.drawn.numpy() + len(rates) * self.batch)
         jumps.check(table[:, -1].max())
