@@ -62,6 +62,13 @@ def test_an_argmax_with_marked_raw_jumps():
     assert_optimal(problem, fk.solve(problem, progress=False))
 
 
+def test_a_nearly_deterministic_problem_in_large_units():
+    """Without jumps P = 1, so u = -x. Paths hardly spread, yet the feedback must be learned."""
+    problem = quadratic(x0=1000, horizon=2, jumps=None)
+    known(problem, y=lambda t, x: -x, u=lambda t, x: -x, objective=-(1e6 + 0.18) / 2)
+    assert_optimal(problem, fk.solve(problem, progress=False))
+
+
 def test_a_wrong_argmax_does_not_converge():
     problem = quadratic(argmax=lambda s: s.y)
     solution = fk.solve(problem, 1e-2, max_iterations=500, max_paths=4096, progress=False)

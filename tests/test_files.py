@@ -33,8 +33,8 @@ def slow(descriptor, sync=os.fsync):
     time.sleep(0.04)
     sync(descriptor)
 os.fsync = slow
-problem = fk.FBSDE(0.5, 1, diffusion=1, terminal=ops.sin)
-budget = {"max_paths": 1e4, "max_iterations": 1600}
+problem = fk.FBSDE(0.5, 1, diffusion=1, driver=lambda s: s.z**2, terminal=ops.sin)
+budget = {"max_paths": 1e5, "max_iterations": 1600}
 solution = fk.solve(problem, 1e-4, steps=4, directory=sys.argv[1], progress=False, **budget)
 print(json.dumps([solution.y0.tolist(), solution.y0_error.tolist(), solution.history]))
 """
@@ -88,6 +88,7 @@ def test_a_run_killed_ten_times_ends_on_the_same_result(python, tmp_path):
         assert process.returncode == -number
         torn += any((tmp_path / "killed").glob("*.partial"))
         reached.append(iterations(tmp_path / "killed"))
+    assert reached[-1] > 525  # Past the first round, so that its assessment was resumed too.
     assert torn >= 2 and reached == sorted(set(reached))
     assert python("-c", RESUMABLE, "killed").out.splitlines()[-1] == expected
 

@@ -147,6 +147,7 @@ def test_one_clear_message(mistake, message):
         {"drift": lambda s: s.x @ MATRIX.tolist()},
         {"drift": lambda s: (s.x @ MATRIX) * np.float64(1) + [0, 0, 0]},
         {"terminal": lambda x: x[:, 0] > 1},
+        {"driver": lambda s: s.z[:, :, :1]},
     ],
 )
 def test_input_as_users_give_it_gives_the_same_paths(changes):

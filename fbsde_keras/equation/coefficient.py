@@ -59,6 +59,8 @@ class Coefficient:
 
     def expect(self, expected: str, *shapes: Shape) -> None:
         """Refuses a shape that is not listed. A number, or one number a path, fits `(1,)`."""
+        if self.shape not in shapes and set(self.shape) == {1} and (1,) in shapes:
+            self.shape = (1,)
         if (self.shape or (1,)) not in shapes and (self.batched or self.shape not in ((), (1,))):
             got = _text(["B"] * self.batched + list(self.shape))
             raise ValueError(f"{self.name} must give {expected}; got {got}.")

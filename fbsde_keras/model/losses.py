@@ -11,7 +11,7 @@ from fbsde_keras.equation.state import Point
 from fbsde_keras.model.policy import EVERYTHING, Policy
 from fbsde_keras.model.sensitivity import Sensitivity
 from fbsde_keras.runtime import Tensor
-from fbsde_keras.scheme.euler import Scheme, Walker
+from fbsde_keras.scheme.euler import START, Scheme, Walker
 
 
 class Outcome(NamedTuple):
@@ -76,8 +76,9 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
         )
 
     reads = EVERYTHING if steered else equation.forward_reads
+    x0 = _scattered(policy, scheme) if equation.controls and not equation.over_region else None
     end, x, increments, tilt = scheme.paths(
-        lambda t, x: policy.point(t, x, reads), steer if steered else None
+        lambda t, x: policy.point(t, x, reads), steer if steered else None, x0
     )
     last = equation.terminal(end.x)
 
@@ -108,6 +109,13 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
 def mean_square(values: Tensor) -> Tensor:
     """The mean over paths of the squared length of [B, n]."""
     return tf.reduce_sum(tf.square(values)) / values.shape[0]
+
+
+def _scattered(policy: Policy, scheme: Scheme) -> Tensor:
+    """Starts near x0, with its signs and zeros. Without them, little noise teaches no feedback."""
+    x0 = scheme.equation.x0
+    reach = tf.minimum(policy.scales.x_std / 2, np.abs(x0) / 5)
+    return x0 + reach * (2 * scheme.noise.uniform(START, 0, len(x0)) - 1)
 
 
 def _ascent(equation: Adjoint, u: Tensor, fixed: Point) -> Tensor:

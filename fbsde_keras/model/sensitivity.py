@@ -143,7 +143,7 @@ class Sensitivity:
         """What errors do to the effective driver at second order, as three terms [B, n].
 
         Y's errors have the size `y_error` [n]. Z's and R's have the size that would leave a
-        terminal mismatch of `residual` [n], both as noise in each entry and as a wrong scale.
+        terminal mismatch of `residual` [n], half as noise in each entry and half as a wrong scale.
         The terms are the mean change under each of the two, and an allowance for errors that
         go together.
         """
@@ -163,8 +163,9 @@ class Sensitivity:
             return tf.concat([value] * len(y_signs), 0)
 
         relative = tf.minimum(tf.math.divide_no_nan(residual, self.policy.scales.spread), 1)
-        stretch = rows.across(noise.normal(STRETCH, self.step, rows.n) * relative)
-        size = rows.across(residual[None]) / equation.horizon**0.5
+        share = (2 if equation.m and equation.l else 1) ** -0.5
+        stretch = rows.across(noise.normal(STRETCH, self.step, rows.n) * relative) * 0.5**0.5
+        size = rows.across(residual[None]) * (share / (2 * equation.horizon) ** 0.5)
         many = point.map(repeat)
         if point.y is not None:
             many = many._replace(y=shaken(point.y, shake(SHAKE_Y, point.y) * y_error, y_signs))

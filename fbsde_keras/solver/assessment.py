@@ -58,7 +58,12 @@ class Assessment:
         base = min(FINEST_BASE, max(8, model.steps // 2, equation.fewest_steps))
         self._ladder = self._started(Ladder(sample, sampler.batch, ESTIMATE, base, mapper))
         policy.set_y0(self._ladder.means[0])
-        self.audit = audit(sampler, self._ladder, mapper)
+        self.audit = audit(
+            sampler,
+            self._ladder,
+            mapper,
+            BIAS_SHARE * settings.rtol * np.abs(self._ladder.means[0]),
+        )
         self.shortfall = shortfall(policy, settings.seed, model.steps) if equation.controls else 0.0
         y0 = np.abs(self._ladder.means[0])
         self._bias = self.audit.bias + 4 * self.shortfall**2 * y0

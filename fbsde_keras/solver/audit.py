@@ -9,7 +9,7 @@ from fbsde_keras.scheme.noise import AUDIT
 from fbsde_keras.solver.ladder import Ladder, Mapper
 from fbsde_keras.solver.sampling import Sampler
 
-SAFETY = 1.5
+SAFETY = 2.0
 
 
 class Audit(NamedTuple):
@@ -26,8 +26,11 @@ class Audit(NamedTuple):
     tilt: float
 
 
-def audit(sampler: Sampler, ladder: Ladder, mapper: Mapper) -> Audit:
-    """Measures the errors, then feeds errors of that size to the effective driver."""
+def audit(sampler: Sampler, ladder: Ladder, mapper: Mapper, harmless: Array) -> Audit:
+    """Measures the errors, then feeds errors of that size to the effective driver.
+
+    A bias below `harmless` [n] is not worth a closer look.
+    """
     equation = sampler.equation
     zero = np.zeros(equation.n)
     if not sampler.reads or equation.learns_control:  # The equation that was sampled is linear.
@@ -45,11 +48,20 @@ def audit(sampler: Sampler, ladder: Ladder, mapper: Mapper) -> Audit:
     if "y" in sampler.reads:
         found = np.concatenate(list(mapper(products, range(2 * ladder.paths // batch))))
         y_error = np.sqrt(np.abs(found.mean(0)) + found.std(0) / np.sqrt(len(found)))
-    # The part of the variance that a finer grid doesn't remove is due to Z and R.
+
+    def effect(coarse: Array, fine: Array, ratio: int) -> tuple[Array, float]:
+        """From the samples' variance on two grids. What a finer grid won't remove is Z's and R's."""
+        residual = np.sqrt(np.clip((ratio * fine - coarse) / (ratio - 1), fine / 3, fine))
+        shaken = sampler(AUDIT, steps // 2, errors=(y_error, residual))
+        return SAFETY * np.abs(shaken.curvature.mean(1)).sum(0), float(shaken.tilt.mean())
+
     middle, fine = ladder.variances[3:]
-    residual = np.sqrt(np.clip(2 * fine - middle, fine / 3, fine))
-    shaken = sampler(AUDIT, steps // 2, errors=(y_error, residual))
-    bias = SAFETY * np.abs(shaken.curvature.mean(1)).sum(0)
+    bias, tilt = effect(middle, fine, 2)
+    if (bias > harmless).any() and (middle > 1.4 * fine).any():
+        # The grid's own noise hides how good Z and R are, and looking closer is cheap.
+        firsts = range(AUDIT, AUDIT + ladder.paths, batch)
+        finest = mapper(lambda first: sampler(first, 4 * steps, 1, equation.x0).value, firsts)
+        bias, tilt = effect(fine, np.concatenate(list(finest)).var(0), 4)
     if not np.isfinite(bias + y_error).all():
         raise DivergenceError("The learned solution gave paths that were not finite.")
-    return Audit(y_error, bias, float(shaken.tilt.mean()))
+    return Audit(y_error, bias, tilt)

@@ -67,7 +67,7 @@ def shortfall(policy: Policy, seed: int, steps: int) -> float:
     """
     equation = policy.equation
     assert isinstance(equation, Adjoint)
-    steps, batch = min(steps, 16), min(128, batch_size(equation.breadth))
+    batch = max(8, min(4096, 4 * batch_size(equation.breadth)) // steps)
     scheme = Scheme(equation, seed, AUDIT + np.arange(batch), steps)
     _, x, *_ = scheme.paths(lambda t, x: policy.point(t, x, equation.forward_reads))
     point = policy.point(scheme.times(), x, groups=steps)

@@ -23,6 +23,7 @@ from fbsde_keras.solver.training import CHUNK, Trainer, learning_rate
 
 MOST_SETBACKS = 4
 BLOW_UP = 1e3
+UNBOUNDED = " The objective may be unbounded: Control maximises, so a cost needs a minus sign."
 
 
 class Run:
@@ -149,6 +150,8 @@ class Run:
                 f"{error} That was attempt {stage.setbacks}, with {stage.plan.steps} steps. Check "
                 "that the coefficients stay finite wherever X can go, and that a solution exists "
                 "up to the horizon; a shorter one may show where it blows up."
+                + UNBOUNDED
+                * bool(self.equation.controls)
             ) from None
         self.monitor.say("recovering from a blow-up")
         stage.rounds = 0
