@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+_STDERR = threading.RLock()
+
 
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
@@ -19,8 +21,8 @@ def muted() -> Iterator[None]:
     TF_CPP_MIN_LOG_LEVEL would do the same, but for the rest of the user's process.
     """
     sys.stderr.flush()
-    terminal = os.dup(2)
-    with tempfile.TemporaryFile() as held:
+    with _STDERR, tempfile.TemporaryFile() as held:
+        terminal = os.dup(2)
         os.dup2(held.fileno(), 2)
         try:
             yield

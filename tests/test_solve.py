@@ -70,6 +70,12 @@ def test_units_do_not_matter():
     assert bars[0] == pytest.approx(bars[1], rel=0.3)
 
 
+def test_a_looser_tolerance_costs_less():
+    loose, tight = (fk.solve(cases.option(0.01), r, progress=False).summary() for r in (1e-2, 5e-4))
+    assert loose["converged"] and tight["converged"]
+    assert loose["iterations"] < tight["iterations"] and 4 * loose["paths"] < tight["paths"]
+
+
 def test_a_digital_payoff():
     problem = cases.option(1, digital=True)
     solution = fk.solve(problem, 2e-3, progress=False)
@@ -103,6 +109,14 @@ def test_training_recovers_from_a_blow_up():
     solution = fk.solve(problem, 0.1, progress=False)
     assert solution.model.steered and solution.converged
     assert abs(solution.y0 - problem.reference.y0) < solution.y0_error
+
+
+def test_a_value_that_compounds_is_not_taken_for_a_blow_up():
+    problem = fk.FBSDE(0, 1, diffusion=1, driver=lambda s: 6 * s.y, terminal=ops.cos)
+    known(problem, y=lambda t, x: np.exp(5.5 * (1 - t)) * np.cos(x))
+    solution = fk.solve(problem, 3e-2, progress=False)
+    assert_solved(problem, solution, 3e-2)
+    assert solution.z(0.25, [0.5]).item() == pytest.approx(-np.exp(4.125) * np.sin(0.5), rel=0.25)
 
 
 def test_a_solution_that_explodes_raises():

@@ -11,11 +11,13 @@ from fbsde_keras import runtime
 from fbsde_keras.equation.adjoint import equation_of
 from fbsde_keras.equation.problem import Problem
 from fbsde_keras.equation.system import Equation
-from fbsde_keras.errors import Array, DivergenceError, brief, finite_array, whole
-from fbsde_keras.model import losses
+from fbsde_keras.errors import DivergenceError, brief, whole
+from fbsde_keras.model import batches, losses
+from fbsde_keras.model.article import ArticlePolicy
 from fbsde_keras.model.export import export
 from fbsde_keras.model.pilot import Scales, pilot
-from fbsde_keras.model.policy import ArticlePolicy, Policy, TiedPolicy
+from fbsde_keras.model.policy import Policy
+from fbsde_keras.model.tied import TiedPolicy
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.scheme import jumps
 from fbsde_keras.scheme.euler import Scheme
@@ -23,8 +25,11 @@ from fbsde_keras.scheme.noise import TRAINING
 
 MOST_STEPS = 4096
 MOST_BYTES = 8 * 2**30
-FRESH = -1  # In place of a path number: the next path that the model has not seen.
-FILLER = -2  # And this, less a path number: a repeat that only fills up the last batch.
+
+
+def bytes_per_state(equation: Equation, width: int) -> int:
+    """An estimate of what training holds for one step of one path."""
+    return (12 * equation.breadth + 24 * width) * np.dtype(equation.dtype).itemsize
 
 
 class DeepFBSDE(keras.Model):
@@ -101,8 +106,7 @@ class DeepFBSDE(keras.Model):
 
     def check_memory(self, batch: int, width: int | None = None) -> None:
         """Refuses a training batch that would need more than the stated limit."""
-        floats = 12 * self.equation.breadth + 24 * (width or self.policy.width)
-        needed = batch * self.steps * floats * np.dtype(self.dtype).itemsize
+        needed = batch * self.steps * bytes_per_state(self.equation, width or self.policy.width)
         if needed > MOST_BYTES:
             raise ValueError(
                 f"{self.steps:,} steps on batches of {batch:,} paths would need about "
@@ -133,7 +137,7 @@ class DeepFBSDE(keras.Model):
 
     def train_step(self, data: Tensor) -> dict[str, Tensor]:
         fresh = TRAINING + self.drawn.value + tf.range(data.shape[0], dtype=tf.int64)
-        slopes, mismatch, fault = self.gradients(tf.where(data == FRESH, fresh, data))
+        slopes, mismatch, fault = self.gradients(tf.where(data == batches.FRESH, fresh, data))
         self.optimizer.apply(slopes, self.trainable_weights)
         self.drawn.assign_add(data.shape[0])
         self._note(fault)
@@ -154,17 +158,17 @@ class DeepFBSDE(keras.Model):
             self.optimizer.build(self.trainable_weights)
 
         @tf.function(jit_compile=True, autograph=False)
-        def several(batches: Tensor, count: Tensor) -> dict[str, Tensor]:
+        def several(stack: Tensor, count: Tensor) -> dict[str, Tensor]:
             def body(index: Tensor, _: Any) -> Any:
-                return index + 1, self.train_step(batches[index])
+                return index + 1, self.train_step(stack[index])
 
             return tf.while_loop(lambda i, _: i < count, body, (0, {"loss": self._loss.result()}))[
                 1
             ]
 
         def train_function(iterator: Any) -> dict[str, Tensor]:
-            batches = [next(iterator), *itertools.islice(iterator, most - 1)]
-            return several(tf.stack((batches * most)[:most]), tf.constant(len(batches)))
+            taken = [next(iterator), *itertools.islice(iterator, most - 1)]
+            return several(tf.stack((taken * most)[:most]), tf.constant(len(taken)))
 
         self.train_function = train_function
 
@@ -199,16 +203,13 @@ class DeepFBSDE(keras.Model):
         With fresh paths an epoch has `steps_per_epoch` batches, 100 by default.
         """
         if x is None:
-            batch_size = whole("batch_size", batch_size)
-            self.check_memory(batch_size)
-            count = whole("steps_per_epoch", 100 if steps_per_epoch is None else steps_per_epoch)
-            data = tf.data.Dataset.from_tensors(np.full(batch_size, FRESH, np.int64)).repeat(count)
-            steps_per_epoch = None
+            count = 100 if steps_per_epoch is None else steps_per_epoch
+            data, steps_per_epoch = batches.fresh(batch_size, count), None
         else:
-            data = self._batches(x, batch_size, shuffle)
+            data = batches.fixed(x, batch_size, self.seed if shuffle else None)
         self._prepare("train", data)
         if validation_data is not None:
-            validation_data = self._batches(validation_data, batch_size)
+            validation_data = batches.fixed(validation_data, batch_size)
         guard = keras.callbacks.LambdaCallback(on_epoch_end=self._check_epoch)
         with runtime.computing():
             return super().fit(
@@ -223,7 +224,7 @@ class DeepFBSDE(keras.Model):
     def evaluate(self, x: Any = 4096, batch_size: int | None = None, **kwargs: Any) -> Any:
         """The loss on a fixed set of paths, given as for `fit`."""
         if not isinstance(x, tf.data.Dataset):
-            x = self._batches(x, batch_size or 256)
+            x = batches.fixed(x, batch_size or 256)
         self._prepare("test", x)
         with runtime.computing():
             loss = super().evaluate(x, **kwargs)
@@ -232,12 +233,12 @@ class DeepFBSDE(keras.Model):
 
     def predict(self, x: Any, batch_size: int | None = None, **kwargs: Any) -> Any:
         """The terminal mismatch on a fixed set of paths, given as for `fit`."""
-        data = self._batches(x, batch_size or 256)
+        data = batches.fixed(x, batch_size or 256)
         self._prepare("predict", data)
         with runtime.computing():
             mismatch = super().predict(data, **kwargs)
         self._check_fault()
-        return mismatch[: len(_path_numbers(x))]
+        return mismatch[: len(batches.numbers(x))]
 
     def get_config(self) -> dict[str, Any]:
         """The arguments that rebuild this model, given the problem."""
@@ -254,7 +255,7 @@ class DeepFBSDE(keras.Model):
 
     def _scheme(self, paths: Tensor, seed: Tensor = None) -> Scheme:
         paths = tf.cast(paths, tf.int64)
-        paths = tf.where(paths <= FILLER, FILLER - paths, paths)
+        paths = tf.where(paths <= batches.FILLER, batches.FILLER - paths, paths)
         return Scheme(self.equation, self.seed if seed is None else seed, paths, self.steps)
 
     def _outcome(self, scheme: Scheme) -> Any:
@@ -263,13 +264,14 @@ class DeepFBSDE(keras.Model):
         return losses.stepwise(self.policy, scheme, self.steered)
 
     def _logs(self, paths: Tensor, mismatch: Tensor) -> dict[str, Tensor]:
-        counted = tf.cast(paths > FILLER, self.dtype)
+        counted = tf.cast(paths > batches.FILLER, self.dtype)
         self._loss.update_state(tf.reduce_sum(tf.square(mismatch), 1), counted)
         return {"loss": self._loss.result()}
 
     def _prepare(self, kind: str, data: Any) -> None:
         """Drops a function traced for another batch size, which Keras would relax to None."""
         size = data.element_spec.shape[0]
+        self.check_memory(size)
         if self._batch_sizes.setdefault(kind, size) != size:
             self._batch_sizes[kind] = size
             setattr(self, f"{kind}_function", None)
@@ -290,25 +292,3 @@ class DeepFBSDE(keras.Model):
                 f"The loss was not finite in epoch {epoch + 1}; those batches left the weights "
                 "alone. Try a lower learning rate or more steps, or let fk.solve choose them."
             )
-
-    def _batches(self, paths: Any, size: int, shuffle: bool = False) -> Any:
-        """Batches of one size, which lets one compiled step serve them all."""
-        numbers = _path_numbers(paths)
-        size = min(whole("batch_size", size), len(numbers))
-        self.check_memory(size)
-        data = tf.data.Dataset.from_tensor_slices(numbers)
-        if shuffle:
-            data = data.shuffle(len(numbers), seed=self.seed + 1)
-        filler = tf.data.Dataset.from_tensor_slices(FILLER - numbers[: -len(numbers) % size])
-        return data.concatenate(filler).batch(size, drop_remainder=True)
-
-
-def _path_numbers(paths: Any) -> Array:
-    numbers = finite_array("x", paths)
-    if numbers.ndim == 0:
-        return np.arange(whole("x", numbers.item(), 1, 2**27))
-    if numbers.ndim != 1 or not numbers.size or (numbers % 1).any() or (numbers < 0).any():
-        raise ValueError(
-            f"x must be a count of paths or a list of their numbers; got {brief(paths)}."
-        )
-    return numbers.astype(np.int64)

@@ -10,7 +10,7 @@ from fbsde_keras.equation.adjoint import Adjoint
 from fbsde_keras.equation.state import Point
 from fbsde_keras.model.policy import EVERYTHING, Policy
 from fbsde_keras.model.sensitivity import Sensitivity
-from fbsde_keras.runtime import Tensor
+from fbsde_keras.runtime import Tensor, finite, gradient
 from fbsde_keras.scheme.euler import START, Scheme, Walker
 
 
@@ -64,10 +64,15 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
     """Simulates X, and returns a function that fits each step's blocks to what followed.
 
     Step i's Y, Z and R descend the terminal mismatch of the Y that starts from the value block
-    at step i. Everything else is held fixed, so that the loss can't steer X or f. If
-    `steered`, W is tilted so that paths go where a steep driver draws its information from.
+    at step i. Everything else is held fixed, so that the loss can't steer X or f.
+
+    `steered` is for a driver so steep that this would run away. If it reads Z, W is tilted so
+    that paths go where it draws its information from. Otherwise later misses are compounded
+    at its slope in Y, which cancels the value block's own errors from them.
     """
     equation, steps, batch = scheme.equation, scheme.steps, scheme.batch
+    reads_z = "z" in equation.driver_reads | equation.forward_reads and not equation.controls
+    tilted = steered and reads_z and equation.m > 0
 
     def steer(point: Point, step: Tensor) -> Tensor:
         sensitivity = Sensitivity(policy, scheme, point, step)
@@ -75,10 +80,10 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
             sensitivity.tilt(sensitivity.slopes()), tf.math.rsqrt(scheme.dt), [1]
         )
 
-    reads = EVERYTHING if steered else equation.forward_reads
+    reads = EVERYTHING if tilted else equation.forward_reads
     x0 = _scattered(policy, scheme) if equation.controls and not equation.over_region else None
     end, x, increments, tilt = scheme.paths(
-        lambda t, x: policy.point(t, x, reads), steer if steered else None, x0
+        lambda t, x: policy.point(t, x, reads), steer if tilted else None, x0
     )
     last = equation.terminal(end.x)
 
@@ -87,15 +92,16 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
         fixed = point.map(tf.stop_gradient)
         driver = tf.stop_gradient(equation.driver(fixed))
         predicted = point.y + scheme.backward(point, increments, driver, bends)
-        if steered:
+        if tilted:
             # The tilt is no evidence about Z, so only the rest of dW may carry a gradient.
             surprise = increments._replace(brownian=increments.brownian - tilt * scheme.dt)
             informative = point.y + scheme.backward(point, surprise, driver, bends)
             predicted = informative + tf.stop_gradient(predicted - informative)
         following = tf.concat([fixed.y[batch:], last], 0)
         misses = tf.reshape(following - predicted, [steps, batch * equation.n])
-        later = tf.matmul(tf.constant(np.triu(np.ones((steps, steps)), 1), misses.dtype), misses)
-        errors = misses + tf.stop_gradient(later)
+        growth = _compounding(scheme, fixed) if steered and not tilted else 1
+        ahead = tf.constant(np.triu(np.ones((steps, steps)), 1), misses.dtype)
+        errors = misses + tf.stop_gradient(tf.matmul(ahead, misses * growth) / growth)
         y_std = policy.scales.y_std
         objective = mean_square(tf.math.divide_no_nan(tf.reshape(errors, [-1, equation.n]), y_std))
         if isinstance(equation, Adjoint) and equation.learns_control:
@@ -109,6 +115,15 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
 def mean_square(values: Tensor) -> Tensor:
     """The mean over paths of the squared length of [B, n]."""
     return tf.reduce_sum(tf.square(values)) / values.shape[0]
+
+
+def _compounding(scheme: Scheme, point: Point) -> Tensor:
+    """By how much each component of Y has compounded at each step, [steps, B * n]."""
+    equation, rows = scheme.equation, scheme.equation.rows
+    copies = point.map(rows.copies)
+    slopes = gradient(lambda y: rows.own(equation.driver(copies._replace(y=y))), copies.y)
+    rates = tf.reshape(rows.own(finite(slopes)), [scheme.steps, -1])
+    return tf.exp(tf.cumsum(tf.clip_by_value(rates * equation.horizon, -20, 20)) / scheme.steps)
 
 
 def _scattered(policy: Policy, scheme: Scheme) -> Tensor:

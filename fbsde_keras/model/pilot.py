@@ -98,9 +98,7 @@ def _pilot(equation: Equation, seed: int, steps: int) -> Scales | None:
             end, x, *_ = scheme.paths(lambda t, x: guess(t, x, equation.forward_reads))
             jumps.check(end.fault)
         point = guess(scheme.times(), x, equation.driver_reads | equation.forward_reads)
-        gains = _by_step(equation.driver(point), steps) * float(scheme.dt)
-        remaining = np.cumsum(gains[::-1], 0)[::-1]
-        y = equation.terminal(end.x).numpy() + remaining
+        y = _to_go(equation, point, end.x)
         scales = _summary(equation, point, end.x, y, u_mean, u_std)
         if not all(np.isfinite(np.asarray(value, dtype)).all() for value in scales):
             break
@@ -108,12 +106,24 @@ def _pilot(equation: Equation, seed: int, steps: int) -> Scales | None:
             found = scales
         if (scales.y_std > 0).all():
             break
-        trend = remaining.mean(1)
+        trend = (y - equation.terminal(end.x).numpy()).mean(1)
+    if found is None or "y" not in equation.driver_reads or equation.fewest_steps < 4:
+        return found
+    # A driver that is steep in Y can compound to a size that one pass gives no hint of.
+    for _ in range(50):
+        fed = equation.complete(point._replace(y=tf.constant(y.reshape(-1, n), dtype)))
+        before, y = y, _to_go(equation, fed, end.x)
+        if np.abs(y - before).max() < 0.01 * np.abs(y).max() < np.inf:
+            scales = _summary(equation, point, end.x, y, u_mean, u_std)
+            return scales if (scales.y_std > 4 * found.y_std).any() else found
     return found
 
 
-def _by_step(values: Tensor, steps: int) -> Array:
-    return values.numpy().reshape(steps, -1, values.shape[1]).astype(float)
+def _to_go(equation: Equation, point: Point, last: Tensor) -> Array:
+    """g(X_T) plus the integral of f from each step on, [steps, B, n]."""
+    driver = equation.driver(point).numpy().astype(float).reshape(-1, last.shape[0], equation.n)
+    remaining = np.cumsum(driver[::-1], 0)[::-1] * (equation.horizon / len(driver))
+    return equation.terminal(last).numpy() + remaining
 
 
 def _summary(

@@ -1,7 +1,7 @@
 """Y, Z, R and u as functions of time and state, made of Dense blocks."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -18,9 +18,8 @@ from fbsde_keras.runtime import Tensor, finite
 
 EVERYTHING = frozenset("yzru")
 WIDEST_SKIP = 64
-MOST_BENDS = 64  # Up to this many, Y gets a curvature along each component of X.
 Y0_GAIN = 5.0  # One weight must cover as much ground per iteration as a whole block.
-Stepper = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Point, Tensor]]
+Stepper = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Point, list[Tensor]]]
 
 
 class Features(NamedTuple):
@@ -155,7 +154,7 @@ class Policy(keras.layers.Layer):
         x: Tensor,
         wanted: set[str] | frozenset[str] = EVERYTHING,
         groups: int | None = 1,
-    ) -> tuple[Point, Tensor]:
+    ) -> tuple[Point, list[Tensor]]:
         """`point`, and the weights of the scheme's second-order terms."""
         equation, point = self.equation, Point(t, x)
         bends: list[Tensor] = []
@@ -181,7 +180,7 @@ class Policy(keras.layers.Layer):
 
     def _integrands(
         self, point: Point, features: Features, scales: Scales, groups: int | None
-    ) -> tuple[Point, Tensor]:
+    ) -> tuple[Point, list[Tensor]]:
         raise NotImplementedError
 
     def _weight(self, name: str, value: Array, trainable: bool = True) -> Any:
@@ -199,9 +198,8 @@ class Policy(keras.layers.Layer):
         left = tf.maximum(1 - t / equation.horizon, 0)
         g = finite(equation.terminal(x))
         centred = x - scales.x_mean
-        # Wide groups of inputs are shrunk, so that they don't drown the narrow ones.
         parts = [1 - 2 * left, 3 * tf.sqrt(left) - 2]
-        parts.append((g - scales.g_mean) / (scales.g_std * _crowding(equation.n)))
+        parts.append((g - scales.g_mean) / (scales.g_std * crowding(equation.n)))
         if self._indexed:
             parts.append(tf.matmul(centred, scales.slope, transpose_b=True) / scales.index_std)
         leaders = []
@@ -214,8 +212,8 @@ class Policy(keras.layers.Layer):
                 top = tf.reduce_logsumexp(scores, 1, keepdims=True)
                 parts.append((top - math.log(equation.d)) / sharpness - 1)
                 leaders.append(tf.exp(scores - top) / unit)
-        parts.append(centred / (scales.x_std * _crowding(equation.d)))
-        place = (1 - _per_group(left, groups)) * (self.knots - 1)
+        parts.append(centred / (scales.x_std * crowding(equation.d)))
+        place = (1 - per_group(left, groups)) * (self.knots - 1)
         shares = tf.nn.relu(1 - tf.abs(place - np.arange(self.knots)))
         return Features(tf.concat(parts, 1), shares, left, g, leaders)
 
@@ -256,145 +254,11 @@ class Policy(keras.layers.Layer):
         return bounded(scales.u_mean + scales.u_std * raw)
 
 
-class TiedPolicy(Policy):
-    """Blocks that read (t, x), with each step's weights interpolated between a few knots.
-
-    Z and R are each a block's own output, plus what they would be if Y were linear in x. The
-    block mixes that slope from guesses: g's gradient at x, its mean gradient, and the leaders.
-    """
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        equation, n = self.equation, self.equation.n
-        guesses, z_entries = 2 + 2 * equation.picks, equation.rows.stored * equation.m
-        several = equation.m > 1 and not equation.rows.separable
-        self._bends_apart = several and equation.d * n <= MOST_BENDS
-        if equation.m:
-            self._add_block("z", z_entries, n * (guesses + 2 + equation.d * self._bends_apart))
-        if equation.families:
-            factors = guesses * len(equation.families) + 1 + bool(equation.m)
-            self._add_block("r", equation.entries - z_entries, n * factors)
-
-    def _integrands(
-        self, point: Point, features: Features, scales: Scales, groups: int | None
-    ) -> tuple[Point, list[Tensor]]:
-        equation, rows, horizon = self.equation, self.equation.rows, self.equation.horizon
-        u = None if point.u is None else tf.stop_gradient(point.u)
-        rest = equation.complete(equation.at_rest(point.t, point.x, features.g, u))
-        guesses = [equation.jacobian(equation.terminal, point.x), scales.slope[None]]
-        guesses += [leader[:, None] * scales.spread[:, None] for leader in features.leaders]
-        # Each entry's scale if all shared Y's variance equally, and less where there are many.
-        noises = 1 if rows.separable else max(1, equation.m + equation.l)
-        unit = rows.across(scales.spread[None] / (math.sqrt(horizon * noises) * _crowding(noises)))
-
-        def outputs(name: str, like: Sequence[Tensor]) -> tuple[list[Tensor], Iterator[Tensor]]:
-            """A block's own outputs, shaped as `like`, and then its factors, [B, n] each."""
-            flat = self.blocks[name].blend(features.inputs, features.shares)
-            sizes = [math.prod(zero.shape[1:]) for zero in like]
-            parts = tf.split(flat, sizes + [rows.n] * ((flat.shape[1] - sum(sizes)) // rows.n), 1)
-            own = [tf.reshape(part, zero.shape) for part, zero in zip(parts, like, strict=False)]
-            return own, iter(parts[len(like) :])
-
-        def slope(factors: Iterator[Tensor]) -> Tensor:
-            return sum(rows.across(next(factors)) * guess for guess in guesses)
-
-        z, r, bends, apart, exposure = rest.z, [], [], [], tf.square(scales.spread) / horizon
-        if equation.m:
-            (own,), factors = outputs("z", [z])
-            z = own * unit + equation.diffusion(rest).finite().pull(slope(factors))
-            exposure += rows.total(tf.square(z))
-            bends += [next(factors), next(factors)]
-            apart = list(factors)
-        if equation.families:
-            owns, factors = outputs("r", rest.r)
-            rates = tf.split(scales.rates, [family.sources for family in equation.families])
-            for family, own, rate in zip(equation.families, owns, rates, strict=True):
-                fading = np.minimum(1, 1.5 / (1 + np.arange(family.basis.size)))
-                r.append(
-                    own * ((unit / tf.sqrt(rate))[..., None] * fading)
-                    + family.pull(rest, slope(factors))
-                )
-                exposure += rows.total(tf.reduce_sum(tf.square(r[-1]), 3) * rate)
-            bends += factors
-        # Curvature tends to grow with the exposure, as it does for any power of a price.
-        size = tf.stop_gradient(tf.sqrt(exposure / (4 * horizon)))
-        bends = [bend * size for bend in bends]
-        if apart:
-            bends.append(tf.stack(apart, 2) * (size[..., None] / math.sqrt(equation.d)))
-        return point._replace(z=z, r=tuple(r)), bends
-
-
-class ArticlePolicy(Policy):
-    """An independent block for Z and for R at each step, reading X and Y."""
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        equation, sizes = self.equation, [self.equation.d + self.equation.n, self.width]
-        z_entries = equation.rows.stored * equation.m
-        for name, outputs in (("z", z_entries), ("r", equation.entries - z_entries)):
-            block = Block(
-                [*sizes, outputs],
-                self.steps,
-                self._random,
-                independent=True,
-                dtype=self.dtype,
-                name=name,
-            )
-            self.blocks[name] = block
-        # The article works in the problem's own units.
-        self.set_scales(y0=self._random.uniform(size=equation.n), y_std=np.ones(equation.n))
-
-    def stepper(self, steps: int) -> Stepper:
-        # A gradient through gather would touch every step's weights at every step.
-        tapes = [
-            [tf.TensorArray(self.dtype, steps).unstack(kernel.value) for kernel in block.kernels]
-            for block in (self.blocks["z"], self.blocks["r"])
-        ]
-
-        def look(step: Tensor, t: Tensor, x: Tensor, y: Tensor) -> tuple[Point, Tensor]:
-            point = Point(t, x, y)
-            outputs = [
-                block.apply(self._reading(point), [tape.read(step)[None] for tape in own])
-                for block, own in zip((self.blocks["z"], self.blocks["r"]), tapes, strict=True)
-            ]
-            return self.equation.complete(self._filled(point, *outputs)), []
-
-        return look
-
-    def _integrands(
-        self, point: Point, features: Features, scales: Scales, groups: int | None
-    ) -> tuple[Point, Tensor]:
-        point = point._replace(
-            y=self._value(point.x, features, scales) if point.y is None else point.y
-        )
-        place = (1 - _per_group(features.left, groups)[:, 0]) * self.steps + 1e-3
-        step = tf.minimum(tf.cast(place, tf.int32), self.steps - 1)
-        shares = tf.one_hot(step, self.steps, dtype=self.dtype)
-        outputs = (
-            b.blend(self._reading(point), shares) for b in (self.blocks["z"], self.blocks["r"])
-        )
-        return self._filled(point, *outputs), []
-
-    def _anchor(self) -> Tensor:
-        return tf.stop_gradient(self.y0)
-
-    def _reading(self, point: Point) -> Tensor:
-        inputs = tf.concat([point.x, point.y], 1)
-        return inputs / _crowding(inputs.shape[1])
-
-    def _filled(self, point: Point, z: Tensor, r: Tensor) -> Point:
-        equation = self.equation
-        rest = equation.at_rest(point.t, point.x, point.y)
-        # Small outputs keep an untrained R inside the range that coefficients are defined on.
-        unit = 1 / (self.width * max(1, equation.entries // equation.rows.stored))
-        parts = tf.split(r * unit, [math.prod(v.shape[1:]) for v in rest.r], 1) if rest.r else []
-        r = tuple(tf.reshape(part, zero.shape) for part, zero in zip(parts, rest.r, strict=True))
-        return point._replace(z=tf.reshape(z * unit, rest.z.shape), r=r)
-
-
-def _crowding(count: int) -> float:
+def crowding(count: int) -> float:
+    """What to divide a wide group of numbers by, so that it doesn't drown the narrow ones."""
     return math.sqrt(max(1.0, count / 4))
 
 
-def _per_group(values: Tensor, groups: int | None) -> Tensor:
+def per_group(values: Tensor, groups: int | None) -> Tensor:
+    """The first row of each of `groups` equal runs; every row if that is None."""
     return values if groups is None else values[:: values.shape[0] // groups]

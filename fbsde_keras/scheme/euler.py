@@ -168,7 +168,7 @@ class Scheme:
     ) -> tuple[Walker, Tensor, Increments, Tensor]:
         """X under a policy `look(t, x)`, with W tilted by `steer(point, step)`.
 
-        Returns the end, and each step's start, increments and tilt; the last is empty if unsteered.
+        Returns the end, and each step's start, increments and tilt, which may be empty.
         """
         level = tf.zeros([self.batch, self.equation.m if steer else 0], self.equation.dtype)
 

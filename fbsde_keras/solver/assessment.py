@@ -1,30 +1,25 @@
 """After a round of training: estimate Y0, and decide whether to sample on or to train again."""
 
-import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from fbsde_keras.errors import Array, DivergenceError
+from fbsde_keras.errors import Array
 from fbsde_keras.model.deep_fbsde import DeepFBSDE
-from fbsde_keras.scheme.jumps import RateError
 from fbsde_keras.scheme.noise import ESTIMATE, SCORE
 from fbsde_keras.solver import surface
 from fbsde_keras.solver.audit import audit
-from fbsde_keras.solver.ladder import Z95, Estimate, Ladder, Mapper
+from fbsde_keras.solver.estimator import AIM, FINEST_BASE, Estimator
+from fbsde_keras.solver.ladder import Z95, Estimate, Ladder, Mapper, Sample
 from fbsde_keras.solver.objective import Scorer, shortfall
 from fbsde_keras.solver.plan import Plan, Settings
 from fbsde_keras.solver.sampling import Sampler
 
-AIM = 0.7  # Of the tolerance, so that a true error beyond it is far rarer than 1 in 20.
-BIAS_SHARE = 0.4
-FINEST_BASE = 512
-FEWEST_PATHS = 4096
+BIAS_SHARE = 0.4  # Of the tolerance. A larger bias calls for more training.
+STALLED = 0.7  # A round that leaves this much of a flaw has gained little.
 LARGEST_SHORTFALL = 0.02
 LARGEST_VALUE_ERROR = 0.25
-# Work is counted, not timed, so that a seed fixes the result. A unit is about 1 ns on two cores.
-DEFAULT_WORK = 6e10
 
 
 class Verdict(NamedTuple):
@@ -36,7 +31,11 @@ class Verdict(NamedTuple):
 
 
 class Assessment:
-    """What is known about a model as it stands."""
+    """What is known about a model as it stands.
+
+    Attributes:
+        flaws: Its bias as a share of the tolerance, and the paths that its estimate will need.
+    """
 
     def __init__(
         self,
@@ -46,208 +45,104 @@ class Assessment:
         mapper: Mapper,
         report: Callable[[str], None],
     ) -> None:
-        self.model, self.sampler, self.settings = model, sampler, settings
+        self._model, self._sampler, self._settings = model, sampler, settings
         self._mapper, self._report = mapper, report
-        self.equation = equation = model.equation
-        policy, scales = model.policy, model.policy.scales
+        equation, policy, scales = model.equation, model.policy, model.policy.scales
         self._spread = scales.spread.numpy().astype(float)
+        self._epsilon = np.finfo(equation.dtype).eps
 
         def sample(first: int, steps: int, refine: int) -> Array:
             return sampler(first, steps, refine, equation.x0).value
 
-        base = min(FINEST_BASE, max(8, model.steps // 2, equation.fewest_steps))
-        self._ladder = self._started(Ladder(sample, sampler.batch, ESTIMATE, base, mapper))
-        policy.set_y0(self._ladder.means[0])
-        self.audit = audit(
-            sampler,
-            self._ladder,
-            mapper,
-            BIAS_SHARE * settings.rtol * np.abs(self._ladder.means[0]),
-        )
-        self.shortfall = shortfall(policy, settings.seed, model.steps) if equation.controls else 0.0
-        y0 = np.abs(self._ladder.means[0])
-        self._bias = self.audit.bias + 4 * self.shortfall**2 * y0
+        self._base = min(FINEST_BASE, max(8, model.steps // 2, equation.fewest_steps))
+        self._y0 = y0 = self._estimator(sample, sampler.batch, ESTIMATE, self._spread)
+        self._base, size = y0.ladder.base, np.abs(y0.estimate.value)
+        policy.set_y0(y0.estimate.value)
+        self._audit = audit(sampler, y0.ladder, mapper, BIAS_SHARE * settings.rtol * size)
+        self._shortfall = shortfall(policy, settings.seed, model.steps) if equation.controls else 0
+        y0.bias = self._audit.bias + 4 * self._shortfall**2 * size
         # Rounding in X and Y, and the Gaussian that stands in for a Levy density's small jumps.
-        reach = y0 + equation.rows.total(abs(scales.slope[None] * equation.x0))[0].numpy()
-        self._floor = 4 * np.finfo(equation.dtype).eps * reach
-        self._floor += sum(family.law.distortion for family in equation.families) * self._spread
+        reach = size + equation.rows.total(abs(scales.slope[None] * equation.x0))[0].numpy()
+        distortion = sum(family.law.distortion for family in equation.families)
+        y0.floor = 4 * self._epsilon * reach + distortion * self._spread
 
-    def next_round(self, plan: Plan, earlier: list[float]) -> tuple[Plan | None, list[float]]:
+        # Bias far below what the budget of paths can resolve is not worth training away.
+        resolved = np.maximum(y0.tolerance, Z95 * np.sqrt(y0.ladder.variances[0] / y0.most_paths))
+        bias = np.divide(y0.bias, resolved, out=0 * resolved, where=resolved > 0).max()
+        self.flaws = [float(bias), float(y0.paths_needed(AIM * y0.tolerance))]
+
+    def next_round(self, plan: Plan, earlier: list[list[float]]) -> Plan | None:
         """More training, if the model is too biased or if that is cheaper than more paths.
 
-        `earlier` has a measure of each past round's flaws, and comes back with this round's added.
+        `earlier` holds the `flaws` of the rounds before this one.
         """
-        ladder = self._ladder
-        tolerance = self._tolerance(self._estimate(ladder))
-        # Bias far below what the budget of paths can resolve is not worth training away.
-        resolved = np.maximum(
-            tolerance, Z95 * np.sqrt(ladder.variances[0] / self._most_paths(ladder))
-        )
-        bias = np.divide(self._bias, resolved, out=0 * resolved, where=resolved > 0).max()
+        bias, needed = self.flaws
         failed = bool(self._failed_checks())
-        needed = self._paths_needed(ladder, AIM * tolerance).max()
-        # Costs in steps of one path; a sample's Jacobian takes a pass for each row.
-        sampling = (
-            7
-            * ladder.base
-            * needed
-            * (1 + self.equation.rows.stored * bool(self.sampler.reads))
-            / 2
-        )
-        training = 12 * plan.iterations * plan.steps * plan.batch
         biased = failed or bias > BIAS_SHARE
-        flaws = [*earlier, float(bias), float(needed)]
-        # The ratio of the measure that matters now, from each round to the next.
-        measures = np.array(flaws[0 if biased else 1 :: 2]) + 1e-300
-        stalled = measures[1:] / measures[:-1] > 0.7
-        if biased:
-            stuck = len(stalled) >= 2 and stalled[-2:].all() and not failed and not 0.8 < bias < 2
-            go_on = not stuck and not (bias < 0.6 and stalled[-1:].any() and not failed)
+        course = np.array([*earlier, self.flaws])[:, 0 if biased else 1] + 1e-300
+        stalls = [False, False, *(course[1:] / course[:-1] > STALLED)]
+        if failed:
+            go_on = True
+        elif biased:
+            # Stop if paths can make up for the bias, or if it won't move and isn't close.
+            tolerable = stalls[-1] and bias < 0.6
+            go_on = not (tolerable or (all(stalls[-2:]) and not 0.8 < bias < 2))
         else:
-            in_reach = needed < 10 * self._most_paths(ladder)
-            go_on = sampling > 2 * training and in_reach and not stalled[-1:].any()
+            # Both in steps of one path. A sample's Jacobian takes a pass for each row of Z.
+            passes = 1 + self._model.equation.rows.stored * bool(self._sampler.reads)
+            sampling = needed * self._y0.ladder.steps_per_path * passes / 2
+            training = 12 * plan.iterations * plan.steps * plan.batch
+            go_on = sampling > 2 * training and needed < 10 * self._y0.most_paths and not stalls[-1]
         if not go_on:
-            return None, flaws
-        wider = bool(stalled[-1:].any())
-        return plan.longer(self.settings, self._grid_matters(), wider, self.audit.tilt > 1), flaws
+            return None
+        return plan.longer(self._settings, self._grid_matters(), stalls[-1], self._audit.tilt > 1)
 
     def finish(self) -> Verdict:
         """Samples until the tolerance or the budget is reached."""
-        settings, policy = self.settings, self.model.policy
-        ladder = self._sharpened(self._ladder, self._bias + self._floor, self._spread)
-        y0 = self._estimate(ladder)
-        policy.set_y0(y0.value)
-        limits = self._failed_checks() + self._limits(y0, "Y0", self._spread)
-        if self.equation.over_region:
+        equation, policy, y0 = self._model.equation, self._model.policy, self._y0
+        y0.sharpen()
+        policy.set_y0(y0.estimate.value)
+        limits = self._failed_checks() + y0.limits("Y0")
+        if equation.over_region:
             self._report("fitting the surface")
             # Y differs in size across the box, so aim well inside the centre's tolerance.
-            wanted = 8 * self._paths_needed(ladder, self._tolerance(y0)).max()
-            paths = int(np.clip(wanted, 2**15, self._most_paths(ladder) / 2 + 2**15))
-            surface.calibrate(self.sampler, ladder.base, paths, self._mapper)
-        if not self.equation.controls:
-            return Verdict(y0, None, limits)
-        scorer = Scorer(policy, settings.seed)
-        ladder = self._started(Ladder(scorer, scorer.batch, SCORE, self._ladder.base, self._mapper))
-        spread = np.array([self._spread @ policy.scales.x_std.numpy()]) / np.sqrt(self.equation.d)
-        rounding = 8 * np.finfo(self.equation.dtype).eps * np.abs(ladder.means[0])
-        objective = self._sharpened(ladder, rounding, spread).estimate(rounding)
-        return Verdict(y0, objective, limits + self._limits(objective, "the objective", spread))
+            paths = np.clip(8 * y0.paths_needed(y0.tolerance), 2**15, 2**15 + y0.most_paths / 2)
+            surface.calibrate(self._sampler, y0.ladder.base, int(paths), self._mapper)
+        if not equation.controls:
+            return Verdict(y0.estimate, None, limits)
+        scorer = Scorer(policy, self._settings.seed)
+        spread = np.array([self._spread @ policy.scales.x_std.numpy()]) / np.sqrt(equation.d)
+        objective = self._estimator(scorer, scorer.batch, SCORE, spread)
+        objective.floor = 8 * self._epsilon * np.abs(objective.estimate.value)
+        objective.sharpen()
+        return Verdict(y0.estimate, objective.estimate, limits + objective.limits("the objective"))
 
-    def _estimate(self, ladder: Ladder) -> Estimate:
-        return ladder.estimate(self._bias + self._floor)
-
-    def _tolerance(self, estimate: Estimate, spread: Array | None = None) -> Array:
-        # Bias must not count here, or a poor model would make any value look like zero.
-        noise = np.hypot(estimate.sampling, estimate.step)
-        if spread is None or spread is self._spread:
-            noise, spread = noise + self._floor, self._spread
-        return self.settings.tolerance(estimate.value, noise, spread)
-
-    def _started(self, ladder: Ladder) -> Ladder:
-        """The ladder with its first paths, on a finer grid if this one is unstable."""
-        self._report("estimating")
-        for _ in range(2):
-            with contextlib.suppress(DivergenceError, RateError):
-                ladder.add(self._first_paths(ladder))
-                return ladder
-            ladder = ladder.finer(2)
-        ladder.add(self._first_paths(ladder))
-        return ladder
-
-    def _first_paths(self, ladder: Ladder) -> float:
-        return min(FEWEST_PATHS, 8 * ladder.batch, self._most_paths(ladder))
-
-    def _most_paths(self, ladder: Ladder) -> float:
-        per_step = (
-            self.equation.breadth * self.equation.rows.stored + self.model.policy.width**2 / 8
-        )
-        return self.settings.max_paths or DEFAULT_WORK / (7 * ladder.base * per_step)
-
-    def _paths_needed(self, ladder: Ladder, error: Array) -> Array:
-        variance = Z95**2 * ladder.variances[0] + 4 * ladder.variances[1]
-        return np.divide(variance, error**2, out=np.zeros_like(variance), where=error > 0)
-
-    def _sharpened(self, ladder: Ladder, other: Array, spread: Array) -> Ladder:
-        while True:
-            estimate = ladder.estimate(other)
-            tolerance = self._tolerance(estimate, spread)
-            # Where bias takes most of the tolerance, or more, paths can only do so much.
-            room = np.maximum(AIM * (tolerance - other), np.minimum(other, tolerance) / 8)
-            room = np.where(other > tolerance, other / 2, room)
-            done = np.hypot(estimate.sampling, estimate.step) <= room
-            # A constant zero may be a payoff that no path has reached yet.
-            unseen = (estimate.error == 0).any() and ladder.paths < self._most_paths(ladder) / 50
-            if done.all() and not unseen:
-                return ladder
-            self._report(f"{ladder.paths:,} paths of {estimate.steps} steps")
-            excess = np.max(ladder.clear_step_bias[~done] / (0.6 * room[~done] + 1e-300), initial=0)
-            left = self._most_paths(ladder) - ladder.paths
-            wanted = self._paths_needed(ladder, room).max() - ladder.paths
-            # The default budget isn't worth spending on a tolerance far beyond it.
-            hopeless = (
-                not self.settings.max_paths and wanted > 4 * left > 0 and left < 7 * ladder.paths
-            )
-            if excess > 1 and ladder.base < FINEST_BASE:
-                ladder = self._started(
-                    ladder.finer(min(2 if excess < 4 else 4, FINEST_BASE // ladder.base + 1))
-                )
-            elif left > 0 and excess < 2 and not hopeless:
-                more = min(left, np.clip(wanted, ladder.paths / 4, 3 * ladder.paths))
-                try:
-                    ladder.add(more)
-                except (DivergenceError, RateError):
-                    if ladder.base >= 8 * self._ladder.base:
-                        raise
-                    ladder = self._started(ladder.finer(2))
-            else:
-                return ladder
+    def _estimator(self, sample: Sample, batch: int, first_path: int, spread: Array) -> Estimator:
+        equation = self._model.equation
+        work = equation.breadth * equation.rows.stored + self._model.policy.width**2 / 8
+        ladder = Ladder(sample, batch, first_path, self._base, self._mapper)
+        return Estimator(ladder, self._settings, spread, work, self._report)
 
     def _grid_matters(self) -> bool:
         """Whether the training grid accounts for much of the model's error or of the noise."""
-        ladder = self._ladder
-        gap = np.abs(ladder.means[3] - ladder.means[4]) * 4 * ladder.base / self.model.steps
-        noisy = ladder.variances[3] > 1.5 * ladder.variances[4]
-        return bool(
-            (
-                noisy | (gap > np.maximum(self.audit.y_error, 3 * self._estimate(ladder).sampling))
-            ).any()
-        )
+        ladder = self._y0.ladder
+        gap = np.abs(ladder.means[3] - ladder.means[4]) * 4 * ladder.base / self._model.steps
+        plain = gap > np.maximum(self._audit.y_error, 3 * self._y0.estimate.sampling)
+        return bool((plain | (ladder.variances[3] > 1.5 * ladder.variances[4])).any())
 
     def _failed_checks(self) -> list[str]:
         failed = []
-        y_std = self.model.policy.scales.y_std.numpy()
-        if (self.audit.y_error > LARGEST_VALUE_ERROR * y_std + 100 * self._floor).any():
+        y_std = self._model.policy.scales.y_std.numpy()
+        if (self._audit.y_error > LARGEST_VALUE_ERROR * y_std + 100 * self._y0.floor).any():
             failed.append(
                 "The learned Y doesn't match its own simulated future, so the error bar may be too "
                 "small. Raise max_iterations, or shorten the horizon."
             )
-        if not self.shortfall <= LARGEST_SHORTFALL:
-            remedy = (
-                "Raise max_iterations, or add bounds"
-                if self.equation.learns_control
-                else "Check argmax"
-            )
+        if not self._shortfall <= LARGEST_SHORTFALL:
+            learned = self._model.equation.learns_control
+            remedy = "Raise max_iterations, or add bounds" if learned else "Check argmax"
             failed.append(
-                f"u doesn't maximise the Hamiltonian (shortfall {self.shortfall:.1%}, where "
+                f"u doesn't maximise the Hamiltonian (shortfall {self._shortfall:.1%}, where "
                 f"{LARGEST_SHORTFALL:.0%} passes). {remedy}."
             )
         return failed
-
-    def _limits(self, estimate: Estimate, name: str, spread: Array) -> list[str]:
-        over = estimate.error - self._tolerance(estimate, spread)
-        if (over <= 0).all():
-            return []
-        k = int((over / np.maximum(estimate.error, 1e-300)).argmax())
-        floor = self._floor[k] if name == "Y0" else estimate.other[k]
-        causes = {
-            f"sampling noise, after {estimate.paths:,} paths. Raise max_paths": estimate.sampling[
-                k
-            ],
-            f"time-step bias, at {estimate.steps} steps. Smooth the coefficients": estimate.step[k],
-            "errors in the learned Y, Z and R. Raise max_iterations": estimate.other[k] - floor,
-            "rounding or a cut-off for small jumps. Use dtype='float64' or a smaller cutoff": floor,
-        }
-        which = f"{name}[{k}]" if len(over) > 1 else name
-        return [
-            f"The error of {which} is mostly {max(causes, key=causes.__getitem__)}, or loosen rtol."
-        ]

@@ -50,7 +50,7 @@ def audit(sampler: Sampler, ladder: Ladder, mapper: Mapper, harmless: Array) -> 
         y_error = np.sqrt(np.abs(found.mean(0)) + found.std(0) / np.sqrt(len(found)))
 
     def effect(coarse: Array, fine: Array, ratio: int) -> tuple[Array, float]:
-        """From the samples' variance on two grids. What a finer grid won't remove is Z's and R's."""
+        """From the variance on two grids. What a finer grid won't remove is Z's and R's."""
         residual = np.sqrt(np.clip((ratio * fine - coarse) / (ratio - 1), fine / 3, fine))
         shaken = sampler(AUDIT, steps // 2, errors=(y_error, residual))
         return SAFETY * np.abs(shaken.curvature.mean(1)).sum(0), float(shaken.tilt.mean())

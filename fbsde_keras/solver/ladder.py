@@ -33,8 +33,13 @@ class Estimate(NamedTuple):
     steps: int
 
     @property
+    def noise(self) -> Array:
+        """The part of the error that more paths and steps can reduce."""
+        return np.hypot(self.sampling, self.step)
+
+    @property
     def error(self) -> Array:
-        return np.hypot(self.sampling, self.step) + self.other
+        return self.noise + self.other
 
 
 class Ladder:
@@ -45,7 +50,7 @@ class Ladder:
     ) -> None:
         self.sample, self.batch, self.base = sample, batch, base
         self._first_path, self._mapper = first_path, mapper
-        self.paths = 0
+        self.steps_per_path, self.paths = 7 * base, 0
 
     def finer(self, factor: int) -> "Ladder":
         """An empty ladder with more steps, on the same paths."""
@@ -85,7 +90,7 @@ class Ladder:
             Z95 * np.sqrt(self.variances[0] / self.paths), self._largest / self.paths
         )
         step = 2 * np.abs(self.means[1])
-        return Estimate(self.means[0], sampling, step, other + 0 * step, self.paths, 4 * self.base)
+        return Estimate(self.means[0], sampling, step, other, self.paths, 4 * self.base)
 
     def _absorb(self, values: Array) -> None:
         if not self.paths:

@@ -7,12 +7,13 @@ import numpy as np
 
 from fbsde_keras import runtime
 from fbsde_keras.equation.system import Equation
-from fbsde_keras.errors import Array, positive, whole
-from fbsde_keras.model.deep_fbsde import MOST_STEPS
+from fbsde_keras.errors import positive, whole
+from fbsde_keras.model.deep_fbsde import MOST_BYTES, MOST_STEPS, bytes_per_state
 from fbsde_keras.solver.training import CHUNK
 
 FINEST_TRAINING = 256
 WIDEST = 128
+FEWEST_PATHS = 8
 
 
 @dataclasses.dataclass
@@ -38,17 +39,6 @@ class Settings:
         if self.max_paths is not None:
             self.max_paths = whole("max_paths", self.max_paths, 1, 2**40)
 
-    def tolerance(self, value: Array, error: Array, spread: Array) -> Array:
-        """The error allowed in each component.
-
-        A value that can't be told from zero has no relative error, so its `spread` over paths
-        stands in for its size.
-        """
-        size = np.where(
-            np.abs(value) <= 2 * error, np.maximum(np.abs(value), spread), np.abs(value)
-        )
-        return np.maximum(self.rtol * size, self.atol)
-
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -56,7 +46,8 @@ class Plan:
 
     Attributes:
         rate: The highest learning rate.
-        steered: Whether W is tilted to follow the driver's dependence on Z.
+        most_states: The steps times paths that fit comfortably in memory.
+        steered: Whether to train as `losses.stepwise` does for a steep driver.
     """
 
     steps: int
@@ -64,6 +55,7 @@ class Plan:
     iterations: int
     width: int
     rate: float
+    most_states: int
     steered: bool = False
 
     @classmethod
@@ -81,35 +73,35 @@ class Plan:
             1200 if equation.over_region else 600 if demanding or tangled or marked else 300
         )
         states = (2048 if equation.breadth > 64 else 4096) * (16 if runtime.on_gpu() else 1)
-        batch = max(32, states // steps)
+        most_states = MOST_BYTES // 4 // bytes_per_state(equation, WIDEST)
+        batch = max(FEWEST_PATHS, min(max(32, states // steps), most_states // steps))
         length *= 1.5 if equation.controls else 1
         width, rate = (64, 0.005) if tangled else (32, 0.015)
-        return cls(steps, batch, CHUNK * round(length / CHUNK), width, rate)
+        return cls(steps, batch, CHUNK * round(length / CHUNK), width, rate, most_states)
 
     def longer(self, settings: Settings, finer: bool, wider: bool, steered: bool) -> "Plan":
         """The round after one that fell short."""
-        steps = self._finer(settings) if finer else self.steps
         return dataclasses.replace(
-            self,
-            steps=steps,
-            batch=max(min(self.batch, 64), self.batch * self.steps // steps),
+            self._finer(settings) if finer else self,
             iterations=self.iterations * 2,
             width=min(WIDEST, self.width * 2) if wider else self.width,
             rate=self.rate * 0.7,
             steered=self.steered or steered,
         )
 
-    def safer(self, settings: Settings, equation: Equation) -> "Plan":
+    def safer(self, settings: Settings) -> "Plan":
         """The round to try after one that blew up."""
-        reads_z = "z" in equation.driver_reads | equation.forward_reads
         return dataclasses.replace(
-            self,
-            steps=self._finer(settings),
-            batch=max(min(self.batch, 64), self.batch // 2),
+            self._finer(settings),
             iterations=max(self.iterations, 500),
             rate=self.rate / 2,
-            steered=reads_z and equation.m > 0 and not equation.controls,
+            steered=True,
         )
 
-    def _finer(self, settings: Settings) -> int:
-        return settings.steps or max(self.steps, min(FINEST_TRAINING, 2 * self.steps))
+    def _finer(self, settings: Settings) -> "Plan":
+        """Twice the steps, if the user and the limits allow, and then fewer paths."""
+        steps = 2 * self.steps
+        batch = min(max(min(self.batch, 64), self.batch // 2), self.most_states // steps)
+        if settings.steps or steps > FINEST_TRAINING or batch < FEWEST_PATHS:
+            return self
+        return dataclasses.replace(self, steps=steps, batch=batch)

@@ -118,7 +118,7 @@ class Run:
         stage, settings = self.stage, self.settings
         assessment = Assessment(self.model, self._sampler, settings, self._map, self.monitor.say)
         stage.rounds += stage.position == stage.plan.iterations
-        plan, flaws = assessment.next_round(stage.plan, stage.flaws)
+        plan = assessment.next_round(stage.plan, stage.flaws)
         left = settings.max_iterations - stage.iterations
         # A much shorter round would only shake up what the last one settled.
         if plan is None or left < stage.plan.iterations / 2:
@@ -130,7 +130,8 @@ class Run:
             stage.verdict = verdict
             return
         wider = plan.width != stage.plan.width
-        stage.begin(dataclasses.replace(plan, iterations=min(plan.iterations, left)), flaws)
+        plan = dataclasses.replace(plan, iterations=min(plan.iterations, left))
+        stage.begin(plan, [*stage.flaws, assessment.flaws])
         if wider:
             self._build(self.model)
 
@@ -138,24 +139,20 @@ class Run:
         """Starts afresh with a safer plan, or gives up."""
         stage = self.stage
         stage.setbacks += 1
-        hopeless = isinstance(error, RateError) and (self.settings.steps or stage.setbacks > 2)
-        if (
-            hopeless
-            or stage.setbacks > MOST_SETBACKS
-            or stage.iterations >= self.settings.max_iterations
-        ):
-            if isinstance(error, RateError):
-                raise error from None
+        spent = stage.setbacks > MOST_SETBACKS or stage.iterations >= self.settings.max_iterations
+        # Only a finer grid can cure a rate.
+        if isinstance(error, RateError) and (spent or self.settings.steps or stage.setbacks > 2):
+            raise error from None
+        if spent:
+            hint = UNBOUNDED if self.equation.controls else ""
             raise DivergenceError(
                 f"{error} That was attempt {stage.setbacks}, with {stage.plan.steps} steps. Check "
                 "that the coefficients stay finite wherever X can go, and that a solution exists "
-                "up to the horizon; a shorter one may show where it blows up."
-                + UNBOUNDED
-                * bool(self.equation.controls)
+                f"up to the horizon; a shorter one may show where it blows up.{hint}"
             ) from None
         self.monitor.say("recovering from a blow-up")
         stage.rounds = 0
-        stage.begin(stage.plan.safer(self.settings, self.equation), [])
+        stage.begin(stage.plan.safer(self.settings), [])
         self._build()
 
     def _map(self, function: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:

@@ -22,7 +22,7 @@ class Stage:
         iterations: Iterations done in all.
         rounds: Whole rounds that the present weights have had.
         setbacks: Blow-ups so far.
-        flaws: How far short the earlier rounds fell, as `Assessment.next_round` measures it.
+        flaws: The `Assessment.flaws` of each of those rounds.
     """
 
     plan: Plan
@@ -30,11 +30,11 @@ class Stage:
     iterations: int = 0
     rounds: int = 0
     setbacks: int = 0
-    flaws: list[float] = dataclasses.field(default_factory=list)
+    flaws: list[list[float]] = dataclasses.field(default_factory=list)
     history: dict[str, list] = dataclasses.field(default_factory=lambda: {k: [] for k in HISTORY})
     verdict: Verdict | None = None
 
-    def begin(self, plan: Plan, flaws: list[float]) -> None:
+    def begin(self, plan: Plan, flaws: list[list[float]]) -> None:
         self.plan, self.position, self.flaws = plan, 0, flaws
 
     def note(self, loss: float, y0: Array, rate: float) -> dict[str, Any]:
