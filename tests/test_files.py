@@ -117,7 +117,7 @@ def test_tensorboard_and_the_settings(run, export):
     training, reference = (
         EventAccumulator(str(run / name)).Reload() for name in ("training", "reference")
     )
-    tags = {"settings", "training/loss", "training/learning rate", "Y0/0"}
+    tags = {"settings", "Training/loss", "Training/learning rate", "Y0/0"}
     assert tags <= set(training.Tags()["tensors"])
     assert tf.make_ndarray(reference.Tensors("Y0/0")[-1].tensor_proto) == pytest.approx(0.29)
     for path in (run / SETTINGS, export / MANIFEST):

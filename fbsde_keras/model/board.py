@@ -56,9 +56,9 @@ class TensorBoard(keras.callbacks.Callback):
                 text = json.dumps(self._settings, indent=2, default=str, ensure_ascii=False)
                 tf.summary.text("settings", textwrap.indent(text, "    "))
             if loss is not None:
-                tf.summary.scalar("training/loss", loss)
-                tf.summary.scalar("training/log10 loss", np.log10(max(loss, 1e-300)))
-                tf.summary.scalar("training/learning rate", rate)
+                tf.summary.scalar("Training/loss", loss)
+                tf.summary.scalar("Training/log10 loss", np.log10(max(loss, 1e-300)))
+                tf.summary.scalar("Training/learning rate", rate)
             _write_components(y0)
         if self._reference is not None:
             with self._writer("reference").as_default(step):
@@ -77,6 +77,5 @@ class TensorBoard(keras.callbacks.Callback):
 
 
 def _write_components(y0: Sequence[float]) -> None:
-    digits = len(str(len(y0) - 1))
     for index, value in enumerate(y0):
-        tf.summary.scalar(f"Y0/{index:0{digits}}", value)
+        tf.summary.scalar(f"Y0/{index}", value)
