@@ -86,6 +86,7 @@ LIBRARY = dict(
         case("coupled_sine"),
         case("coupled_volatility"),
         case("controlled_brownian", 5e-3),
+        case("controlled_brownian", strength=3, horizon=1),
         case("long_horizon", 1e-2),
         case("lq_jumps", d=10, form="fbsde"),
         case("lq_jumps"),
@@ -115,7 +116,7 @@ VARIANTS = dict(
         case("allen_cahn", d=5, horizon=1),
         case("burgers", d=20, horizon=0.4),
         case("coupled_volatility", d=25, coupling=0.6),
-        case("controlled_brownian", strength=3, horizon=1),
+        case("controlled_brownian", strength=1.5, vol=0.15, horizon=1.5),
         case("lq_dense", d=6, controls=3, horizon=1.5, draw=7),
     ]
 )

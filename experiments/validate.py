@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import sys
 import time
 from typing import Any
@@ -15,7 +16,7 @@ from experiments import cases, errors, pages
 CASES = cases.LIBRARY | cases.VARIANTS
 SEEDS = flags.DEFINE_list("seeds", "101,102,103", "Seeds for the library; variants take the first.")
 ONLY = flags.DEFINE_string(
-    "only", None, "Solves the cases with this in their name, and writes nothing."
+    "only", None, "Solves the cases that match this pattern, and writes nothing."
 )
 FIELD_LIMITS = {"z": 0.05, "r": 0.05, "u": 0.02}
 
@@ -86,7 +87,7 @@ def broken_promises(runs: list[dict[str, Any]], coverage: float) -> list[str]:
 
 def main(_: list[str]) -> None:
     seeds = [int(seed) for seed in SEEDS.value]
-    names = [name for name in CASES if (ONLY.value or "") in name]
+    names = [name for name in CASES if re.search(ONLY.value or "", name)]
     jobs = [
         (name, seed) for name in names for seed in (seeds if name in cases.LIBRARY else seeds[:1])
     ]

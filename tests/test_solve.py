@@ -23,6 +23,11 @@ def test_y0_z_and_r_with_the_defaults(solved, name, parameters):
     assert_solved(*solved(name, **parameters), parameters.get("rtol", 1e-3))
 
 
+def test_a_branch_that_the_learned_paths_would_never_visit(solved):
+    """Always pushing the gap one way fits nearly every path exactly, and is 0.07% off."""
+    assert_solved(*solved("controlled_brownian", strength=3, horizon=1))
+
+
 def test_hjb_at_a_strength_where_z_matters(solved):
     """Z = 0 would give 4.600, which is 2.4% off."""
     assert_solved(*solved("hjb", strength=10))

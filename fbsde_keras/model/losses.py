@@ -14,6 +14,9 @@ from fbsde_keras.runtime import Tensor, finite, gradient
 from fbsde_keras.scheme.euler import START, Scheme, Walker
 
 
+EXPLORATION = 4.0  # The most that a path is pushed by the horizon, in standard deviations.
+
+
 class Outcome(NamedTuple):
     """What to descend (a scalar), the terminal mismatch g(X_T) - Y_T [B, n], and a fault code."""
 
@@ -74,16 +77,20 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
     reads_z = "z" in equation.driver_reads | equation.forward_reads and not equation.controls
     tilted = steered and reads_z and equation.m > 0
 
+    # Z then shapes the paths that it is fitted on, and may keep them from what would correct it.
+    explores = tilted or (reads_z and equation.m > 0 and "z" in equation.forward_reads)
+
     def steer(point: Point, step: Tensor) -> Tensor:
-        sensitivity = Sensitivity(policy, scheme, point, step)
-        return tf.clip_by_norm(
-            sensitivity.tilt(sensitivity.slopes()), tf.math.rsqrt(scheme.dt), [1]
-        )
+        tilt = _exploration(scheme, point)
+        if tilted:
+            sensitivity = Sensitivity(policy, scheme, point, step)
+            tilt += sensitivity.tilt(sensitivity.slopes())
+        return tf.clip_by_norm(tilt, tf.math.rsqrt(scheme.dt), [1])
 
     reads = EVERYTHING if tilted else equation.forward_reads
     x0 = _scattered(policy, scheme) if equation.controls and not equation.over_region else None
     end, x, increments, tilt = scheme.paths(
-        lambda t, x: policy.point(t, x, reads), steer if tilted else None, x0
+        lambda t, x: policy.point(t, x, reads), steer if explores else None, x0
     )
     last = equation.terminal(end.x)
 
@@ -92,7 +99,7 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
         fixed = point.map(tf.stop_gradient)
         driver = tf.stop_gradient(equation.driver(fixed))
         predicted = point.y + scheme.backward(point, increments, driver, bends)
-        if tilted:
+        if explores:
             # The tilt is no evidence about Z, so only the rest of dW may carry a gradient.
             surprise = increments._replace(brownian=increments.brownian - tilt * scheme.dt)
             informative = point.y + scheme.backward(point, surprise, driver, bends)
@@ -115,6 +122,14 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
 def mean_square(values: Tensor) -> Tensor:
     """The mean over paths of the squared length of [B, n]."""
     return tf.reduce_sum(tf.square(values)) / values.shape[0]
+
+
+def _exploration(scheme: Scheme, point: Point) -> Tensor:
+    """A drift for W, [B, m], that pushes every fourth path with Z or against it."""
+    direction = tf.reduce_sum(point.z, 1)
+    direction = tf.math.divide_no_nan(direction, tf.norm(direction, axis=1, keepdims=True))
+    push = (2 * scheme.noise.uniform(START, 1, 1) - 1) * (np.arange(scheme.batch) % 4 == 0)[:, None]
+    return direction * push * (EXPLORATION / scheme.equation.horizon**0.5)
 
 
 def _compounding(scheme: Scheme, point: Point) -> Tensor:
