@@ -119,8 +119,8 @@ def test_training_recovers_from_a_blow_up():
 def test_a_value_that_compounds_is_not_taken_for_a_blow_up():
     problem = fk.FBSDE(0, 1, diffusion=1, driver=lambda s: 6 * s.y, terminal=ops.cos)
     known(problem, y=lambda t, x: np.exp(5.5 * (1 - t)) * np.cos(x))
-    solution = fk.solve(problem, 3e-2, progress=False)
-    assert_solved(problem, solution, 3e-2)
+    solution = fk.solve(problem, 1e-2, progress=False)
+    assert_solved(problem, solution, 1e-2)
     assert solution.z(0.25, [0.5]).item() == pytest.approx(-np.exp(4.125) * np.sin(0.5), rel=0.25)
 
 

@@ -61,8 +61,8 @@ class Family:
 
     @property
     def exact(self) -> bool:
-        """Whether the nodes gave the size exactly at every probe."""
-        return len(self.nodes) < MOST_NODES
+        """Whether so few nodes fitted all the probes that they should fit other states too."""
+        return len(self.nodes) <= MOST_NODES // 3
 
     def rate(self, point: Point) -> Tensor:
         """Each source's total mass, [B or 1, sources]."""

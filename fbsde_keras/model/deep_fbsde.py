@@ -96,6 +96,11 @@ class DeepFBSDE(keras.Model):
         return self.policy.y0
 
     @property
+    def metrics(self) -> list[Any]:
+        """The loss alone, in the model's precision."""
+        return [self._loss]
+
+    @property
     def named_weights(self) -> dict[str, Any]:
         """The weights under the names that checkpoints use."""
         return {**self.policy.named_weights, "paths_drawn": self.drawn}
