@@ -53,8 +53,8 @@ def iteration(problem: Any, batch: int = 128, steps: int = 16) -> dict[str, Any]
     model = fk.DeepFBSDE(problem, steps)
     model.compile(steps_per_execution=10)
     train = functools.partial(model.fit, batch_size=batch, verbose=0)
-    times = [_timed(functools.partial(train, steps_per_epoch=n))[1] for n in (1, 10, 50)]
-    return {"seconds": {"training": (times[2] - times[1]) / 40}}
+    times = [_timed(functools.partial(train, steps_per_epoch=n))[1] for n in (1, 10, 110)]
+    return {"seconds": {"training": (times[2] - times[1]) / 100}}
 
 
 def saved_model(problem: Any, states: int = 100_000) -> dict[str, Any]:

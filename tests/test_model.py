@@ -44,6 +44,14 @@ def test_the_article_layout_starts_at_random_with_independent_steps():
         assert len(kernel) == 4 and (kernel != 0).all() and (kernel[0] != kernel[1]).all()
 
 
+@pytest.mark.parametrize("name", ["reaction_diffusion", "self_exciting"])
+def test_the_article_layout_without_jumps_or_without_diffusion(name):
+    model = fk.DeepFBSDE(getattr(fk.problems, name)(), 8, "article", width=4)
+    model.compile(keras.optimizers.Adam(1e-2), steps_per_execution=50)
+    losses = model.fit(epochs=2, batch_size=32, verbose=0).history["loss"]
+    assert losses[1] < losses[0]
+
+
 def test_float64_is_float64_throughout():
     """A drift of 1e-12 would vanish in any float32 step."""
     problem = fk.FBSDE(1 / 3, 0.1, 1e-12, driver=lambda s: 0.1 + 0 * s.y, terminal=lambda x: x)
