@@ -13,7 +13,6 @@ from fbsde_keras.model.sensitivity import Sensitivity
 from fbsde_keras.runtime import Tensor, finite, gradient
 from fbsde_keras.scheme.euler import START, Scheme, Walker
 
-
 EXPLORATION = 4.0  # The most that a path is pushed by the horizon, in standard deviations.
 
 
