@@ -143,7 +143,7 @@ def _summary(
         g_mean,
         _unit(g),
         slope,
-        _unit(x @ slope.T.astype(x.dtype)),
+        _unit(tf.matmul(seen, slope.astype(x.dtype), transpose_b=True).numpy()),
         y[0].mean(0),
         y[0].mean(0),
         y_std,

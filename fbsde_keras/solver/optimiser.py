@@ -33,10 +33,12 @@ class Optimiser:
         return [unbias * slot.step(g) for slot, g in zip(self._slots, gradients, strict=True)]
 
     def realign(self) -> None:
-        for slot in self._slots:
-            for covariance, basis in slot.sides.values():
-                vectors = np.linalg.eigh(covariance.numpy().astype(float))[1]
-                basis.assign(vectors.astype(basis.dtype.as_numpy_dtype))
+        # Not NumPy's eigh: its BLAS threads spin afterwards, which halves the speed of training.
+        with tf.device("CPU"):
+            for slot in self._slots:
+                for covariance, basis in slot.sides.values():
+                    vectors = tf.linalg.eigh(tf.cast(covariance, tf.float64))[1]
+                    basis.assign(tf.cast(vectors, basis.dtype), read_value=False)
 
 
 class _Slot:
