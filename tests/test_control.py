@@ -41,7 +41,9 @@ def test_the_hamiltonian_and_its_gradients_with_marks_and_raw_jumps():
     family = equation.families[0]
     t, x, y, z, u = (tf.constant([[v]], tf.float64) for v in (0.2, 1.5, -0.7, 0.4, 0.3))
     r = (family.law.weights * family.law.atoms) @ family.basis.table  # R(w) = w
-    point = equation.at_rest(t, x, y, u)._replace(z=z[None], r=(tf.constant(r[None, None, None]),))
+    point = equation.at_rest(t, x, y, u)._replace(
+        z=z[None], r=(tf.constant(r[None, None, :, None]),)
+    )
     jumping = 2 * (y / 2 + 1 / 3)
     expected = {
         "hamiltonian": -(x**2 + u**2) / 2 + u * y + u * x**2 * z + u * x * jumping,

@@ -65,9 +65,9 @@ class Adjoint(Equation):
         if self.m:
             terms.append(self.diffusion(point).trace(point.z))
         for family, r in zip(self.families, point.r, strict=True):
-            weighted = r * family.rate(point)[:, None, :, None]
-            pairs = zip(family.node_sizes(point), family.projection, strict=True)
-            terms.append(sum(size.trace(tf.reduce_sum(weighted * row, 3)) for size, row in pairs))
+            weighted = r * family.rate(point)[:, None, None]
+            pairs = zip(family.node_sizes(point), family.projection[..., None], strict=True)
+            terms.append(sum(size.trace(tf.reduce_sum(weighted * row, 2)) for size, row in pairs))
         return terms
 
     def hamiltonian(self, point: Point) -> Tensor:

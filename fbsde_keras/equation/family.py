@@ -88,9 +88,9 @@ class Family:
         return Loading(sum(float(a) * s.values for a, s in zip(shares, sizes, strict=True)))
 
     def pull(self, point: Point, slope: Tensor) -> Tensor:
-        """R's coefficients [B, rows, sources, basis] if Y were linear with slope [B, rows, d]."""
+        """R's coefficients [B, rows, basis, sources] if Y were linear with slope [B, rows, d]."""
         pairs = zip(self.node_sizes(point), self.projection, strict=True)
-        return sum(size.finite().pull(slope)[..., None] * row for size, row in pairs)
+        return sum(size.finite().pull(slope)[:, :, None] * row[:, None] for size, row in pairs)
 
     def check_shapes(self, d: int) -> None:
         """Settles how the size is stored, once its shape is measured."""

@@ -19,7 +19,8 @@ class Point(NamedTuple):
         x: [B, d].
         y: [B, n].
         z: [B, stored rows, m].
-        r: For each jump family, R's coefficients in its basis: [B, stored rows, sources, basis].
+        r: For each jump family, R's coefficients in its basis: [B, stored rows, basis, sources].
+            Sources come last because XLA vectorises along the last axis.
         u: [B, controls].
     """
 
@@ -66,7 +67,7 @@ class State:
     def __getattr__(self, name: str) -> Tensor:
         value = self._read(name)
         if name == "r":
-            return self._joined([coefficients[..., 0] for coefficients in value])
+            return self._joined([coefficients[:, :, 0] for coefficients in value])
         return self._rows.full(value) if name == "z" else value
 
     def r_at(self, w: Any) -> Tensor:
@@ -78,7 +79,9 @@ class State:
         marks = tf.split(w, counts, 1) if counts else []
         return self._joined(
             [
-                tf.reduce_sum(coefficients * measure.basis(mark)[:, None], 3)
+                tf.reduce_sum(
+                    coefficients * tf.transpose(measure.basis(mark), [0, 2, 1])[:, None], 2
+                )
                 for measure, coefficients, mark in zip(
                     self._measures, self._read("r"), marks, strict=True
                 )
@@ -104,7 +107,7 @@ class State:
             marks += [nodes] * measure.sources
             weights += [shares] * measure.sources
             basis = measure.basis(tf.constant(nodes, x.dtype))
-            values.append(self._rows.full(tf.einsum("qk,bnlk->qbnl", basis, coefficients)))
+            values.append(self._rows.full(tf.einsum("qk,bnkl->qbnl", basis, coefficients)))
             rates.append(tf.broadcast_to(measure.rate(self._point), [x.shape[0], measure.sources]))
         w, weight = (tf.constant(np.transpose(v)[:, None, None], x.dtype) for v in (marks, weights))
         result = tf.cast(function(w, tf.concat(values, 3)), x.dtype)

@@ -181,7 +181,7 @@ class Equation:
     def at_rest(self, t: Tensor, x: Tensor, y: Tensor, u: Tensor = None) -> Point:
         """A point with Z = R = 0."""
         shape = [x.shape[0], self.rows.stored]
-        r = tuple(tf.zeros([*shape, f.sources, f.basis.size], self.dtype) for f in self.families)
+        r = tuple(tf.zeros([*shape, f.basis.size, f.sources], self.dtype) for f in self.families)
         return Point(t, x, y, tf.zeros([*shape, self.m], self.dtype), r, u)
 
     def probes(self, batch: int, seed: int = 0) -> Point:
@@ -200,7 +200,7 @@ class Equation:
             around(self.x0, self.d),
             around(self._y_start, self.n),
             around(0, stored, self.m),
-            tuple(around(0, stored, f.sources, f.basis.size) for f in self.families),
+            tuple(around(0, stored, f.basis.size, f.sources) for f in self.families),
             self._admissible(around(self._u_start, self.controls)),
         )
 
@@ -320,8 +320,7 @@ class Equation:
             tf.where(kept, first.y, second.y),
             tf.where(kept[:, None], first.z, second.z) if self.m else first.z,
             tuple(
-                tf.where(kept[:, None, :, None], a, b)
-                for a, b in zip(first.r, second.r, strict=True)
+                tf.where(kept[:, None, None], a, b) for a, b in zip(first.r, second.r, strict=True)
             ),
             tf.where(kept, first.u, second.u) if self.controls else first.u,
         )

@@ -91,12 +91,12 @@ class Sensitivity:
         def inner(left: Any, right: Any) -> Tensor:
             """[B, 1, 1], or [B, 1, n] where the components are apart."""
             products = [left[0] * right[0]] * bool(equation.m)
-            products += [tf.reduce_sum(a * b, 3) for a, b in zip(left[1], right[1], strict=True)]
+            products += [tf.reduce_sum(a * b, 2) for a, b in zip(left[1], right[1], strict=True)]
             return sum(p if rows.separable else tf.reduce_sum(p, [1, 2], True) for p in products)
 
         def scaled(factor: Tensor, parts: Any) -> Any:
             z = parts[0] * factor if equation.m else parts[0]
-            return z, tuple(part * factor[..., None] for part in parts[1])
+            return z, tuple(part * factor[:, :, None] for part in parts[1])
 
         left, y = tuple(direct[1:]), direct.y
         total = nest(tf.zeros_like, left)
@@ -135,8 +135,8 @@ class Sensitivity:
             for family, slope, jumps in zip(
                 self.equation.families, slopes.r, increments.jumps, strict=True
             ):
-                scores = tf.math.divide_no_nan(jumps.basis, family.rate(point)[..., None])
-                factor += response(tf.reduce_sum(slope * scores[:, None, None], 4))
+                scores = tf.math.divide_no_nan(jumps.basis, family.rate(point)[:, None])
+                factor += response(tf.reduce_sum(slope * scores[:, None, None], 3))
         return factor
 
     def curvature(self, y_error: Tensor, residual: Tensor) -> list[Tensor]:
@@ -176,7 +176,7 @@ class Sensitivity:
         for family, value in zip(equation.families, point.r, strict=True):
             count = family.basis.size * (1 if rows.separable else equation.l)
             scale = tf.math.divide_no_nan(size, tf.sqrt(count * family.rate(point))[:, None])
-            change = shake(SHAKE_R, value) * scale[..., None] + stretch[..., None] * value
+            change = shake(SHAKE_R, value) * scale[:, :, None] + stretch[:, :, None] * value
             r.append(shaken(value, change, z_signs))
         values = self._effective(
             many._replace(r=tuple(r)), repeat, lambda v: v, lambda v: v[:, None], repeat

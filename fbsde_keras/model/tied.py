@@ -70,10 +70,10 @@ class TiedPolicy(Policy):
             for family, own, rate in zip(equation.families, owns, rates, strict=True):
                 fading = np.minimum(1, 1.5 / (1 + np.arange(family.basis.size)))
                 r.append(
-                    own * ((unit / tf.sqrt(rate))[..., None] * fading)
+                    own * ((unit / tf.sqrt(rate))[:, :, None] * fading[:, None])
                     + family.pull(rest, slope(factors))
                 )
-                exposure += rows.total(tf.reduce_sum(tf.square(r[-1]), 3) * rate)
+                exposure += rows.total(tf.reduce_sum(tf.square(r[-1]), 2) * rate)
             bends += factors
         # Curvature tends to grow with the exposure, as it does for any power of a price.
         size = tf.stop_gradient(tf.sqrt(exposure / (4 * horizon)))

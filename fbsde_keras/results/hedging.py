@@ -53,7 +53,7 @@ def least_variance(equation: Equation, point: Point, traded: list[int]) -> Tenso
         for column, row in zip(mixing.T, np.linalg.solve(mixing, family.projection), strict=True):
             values = sum(float(a) * size.values for a, size in zip(column, sizes, strict=True))
             loading = Loading(values * (root if sizes[0].diagonal else root[:, None]))
-            noises.append((loading, tf.reduce_sum(r * row, 3) * root[:, None]))
+            noises.append((loading, tf.reduce_sum(r * row[:, None], 2) * root[:, None]))
     mask = np.isin(np.arange(equation.d), traded).astype(equation.dtype)
     if not noises:
         return tf.zeros([point.x.shape[0], rows.n, equation.d], equation.dtype)

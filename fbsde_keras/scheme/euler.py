@@ -101,7 +101,7 @@ class Scheme:
         diffusive = rows.total(point.z * increments.brownian[:, None]) if self.equation.m else zero
         pairs = zip(point.r, increments.jumps, strict=True)
         return diffusive, sum(
-            (rows.total(tf.reduce_sum(r * dm.basis[:, None], 3)) for r, dm in pairs), zero
+            (rows.total(tf.reduce_sum(r * dm.basis[:, None], 2)) for r, dm in pairs), zero
         )
 
     def backward(
@@ -184,9 +184,9 @@ class Scheme:
 
     def _no_increments(self) -> Increments:
         equation = self.equation
-        shapes = [[self.batch, f.sources, f.basis.size] for f in equation.families]
+        shapes = [[self.batch, f.basis.size, f.sources] for f in equation.families]
         jumps = tuple(
-            Moves(*(tf.zeros(s, equation.dtype) for s in (full, full[:2]))) for full in shapes
+            Moves(*(tf.zeros(s, equation.dtype) for s in (full, full[::2]))) for full in shapes
         )
         brownian = tf.zeros([self.batch, equation.m], equation.dtype)
         return Increments(brownian, jumps)
@@ -227,8 +227,9 @@ class Scheme:
         if equation.families:
             move = variation = power = 0
             for family, r, moves in zip(equation.families, point.r, increments.jumps, strict=True):
-                weight = tf.reduce_sum(r * family.shape, 3)
-                move += rows.total(weight * tf.reduce_sum(moves.basis * family.shape, 2)[:, None])
+                shape = family.shape[:, None]
+                weight = tf.reduce_sum(r * shape, 2)
+                move += rows.total(weight * tf.reduce_sum(moves.basis * shape, 1)[:, None])
                 variation += rows.total(tf.square(weight) * moves.squares[:, None])
                 power += rows.total(tf.square(weight) * family.rate(point)[:, None])
             terms.append(tf.math.divide_no_nan(tf.square(move) - variation, power))

@@ -49,12 +49,28 @@ class Moves(NamedTuple):
     """One family's noise over a step.
 
     Attributes:
-        basis: The compensated sum of each basis function over the jumps, [B, sources, basis].
+        basis: The compensated sum of each basis function over the jumps, [B, basis, sources].
         squares: The quadratic variation of that sum along the family's `shape`, [B, sources].
     """
 
     basis: Tensor
     squares: Tensor
+
+
+class _Leg(NamedTuple):
+    """The stretch from one jump to the next or to the step's end, each [B, sources].
+
+    Attributes:
+        fires: Whether it ends in a jump of this source.
+        spent: What it takes off the clock.
+        time: What remains of the step after it.
+        fault: A scalar fault code.
+    """
+
+    fires: Tensor
+    spent: Tensor
+    time: Tensor
+    fault: Tensor
 
 
 @functools.lru_cache(maxsize=16)
@@ -106,10 +122,10 @@ class Sampler:
         # A loop of unknown length has no gradient under XLA.
         start = point._replace(x=x).map(tf.stop_gradient)
         moved, sums, exposure, clocks, fault = self._run(start, clocks, dt, at)
-        sums, squares = sums[..., :-1], sums[..., -1]
-        increments = sums - exposure[..., None] * (self._weights @ family.basis.table)
+        sums, squares = tf.transpose(sums[..., :-1], [0, 2, 1]), sums[..., -1]
+        increments = sums - exposure[:, None] * (self._weights @ family.basis.table)[:, None]
         if self._frozen:
-            counts = (increments if family.compensated else sums)[..., 0]
+            counts = (increments if family.compensated else sums)[:, 0]
             return (
                 x + family.size(point, 1.0).move(counts),
                 Moves(increments, squares),
@@ -125,51 +141,58 @@ class Sampler:
             count = noise * tf.sqrt(rate)
             squares += rate * dt * self._table[atom, -1]
             x += family.size(start, float(law.atoms[atom])).move(count)
-            increments += count[..., None] * family.basis.table[atom]
+            increments += count[:, None] * family.basis.table[atom, :, None]
         return x, Moves(increments, squares), clocks, fault
 
     def _run(self, start: Point, clocks: Clocks, dt: Tensor, at: Tensor) -> tuple:
-        family, shape = self.family, list(clocks.left.shape)
-        dtype = start.x.dtype
+        """Turns while any path has a jump due. The last leg has none, and so draws nothing."""
+        family = self.family
+        first_rate = self._rate(start, dt)
 
-        def more(turn: Tensor, time: Tensor, *_: Tensor) -> Tensor:
-            return tf.reduce_any(time > 0) & (turn <= MOST_JUMPS)
+        def more(turn: Tensor, leg: _Leg, *_: Tensor) -> Tensor:
+            return tf.reduce_any(leg.fires) & (turn < MOST_JUMPS) & (leg.fault == 0)
 
-        def once(turn, time, x, sums, exposure, left, count, fault):  # type: ignore[no-untyped-def]
-            point = start._replace(x=x)
-            rate, found = self._rate(point, dt)
-            wait = tf.where(rate > 0, left / rate, tf.constant(np.inf, dtype))
-            if self._in_order and family.sources > 1:
-                first = tf.one_hot(tf.argmin(wait, 1), family.sources, True, False)
-                wait = tf.reduce_min(wait, 1, keepdims=True)
-                fires = first & (wait < time)
-            else:
-                fires = wait < time
-            elapsed = tf.minimum(wait, time)
-            jumped, spent = tf.cast(fires, dtype), rate * elapsed
+        def once(turn, leg, x, sums, exposure, left, count):  # type: ignore[no-untyped-def]
+            point, jumped = start._replace(x=x), tf.cast(leg.fires, x.dtype)
             w, basis = self._marks(self._mark, count, self._table)
             if not self._frozen:
-                move = family.size(point, w).move(jumped)
-                if family.compensated:
-                    move -= family.mean_size(point, self._weights).move(spent)
-                if family.compensated and not family.exact:
-                    move -= self._missed_mean(point, spent, at * (MOST_JUMPS + 1) + turn)
-                x += move
-            count += tf.cast(fires, tf.int32)
-            left = tf.where(fires, self._new_clock(count), tf.maximum(left - spent, 0))
+                x = self._compensate(point, leg, at, turn) + family.size(point, w).move(jumped)
+            count += tf.cast(leg.fires, tf.int32)
+            left = tf.where(leg.fires, self._new_clock(count), tf.maximum(left - leg.spent, 0))
+            rate = self._rate(start._replace(x=x), dt) if self._in_order else first_rate
             sums += jumped[..., None] * basis
-            fault = tf.maximum(fault, found)
-            time = tf.where(fault > 0, tf.zeros_like(time), time - elapsed)
-            return turn + 1, time, x, sums, exposure + spent, left, count, fault
+            following = self._leg(*rate, left, leg.time)
+            return turn + 1, following, x, sums, exposure + leg.spent, left, count
 
-        zeros = tf.zeros(shape, dtype)
-        sums = tf.zeros([*shape, self._table.shape[1]], dtype)
-        first = (0, zeros + dt, start.x, sums, zeros, *clocks, 0)
-        _, time, x, sums, exposure, left, count, fault = tf.nest.map_structure(
+        zeros = tf.zeros_like(clocks.left)
+        sums = tf.zeros([*zeros.shape, self._table.shape[1]], zeros.dtype)
+        first = (0, self._leg(*first_rate, clocks.left, dt), start.x, sums, zeros, *clocks)
+        turn, leg, x, sums, exposure, left, count = tf.nest.map_structure(
             tf.stop_gradient, tf.while_loop(more, once, first)
         )
-        unfinished = tf.cast(tf.reduce_any(time > 0), tf.int32) * TOO_MANY_JUMPS
-        return x, sums, exposure, Clocks(left, count), tf.maximum(fault, unfinished)
+        if not self._frozen:
+            x = self._compensate(start._replace(x=x), leg, at, turn)
+        clocks = Clocks(tf.maximum(left - leg.spent, 0), count)
+        unfinished = tf.cast(tf.reduce_any(leg.fires), tf.int32) * TOO_MANY_JUMPS
+        return x, sums, exposure + leg.spent, clocks, tf.maximum(leg.fault, unfinished)
+
+    def _leg(self, rate: Tensor, fault: Tensor, left: Tensor, time: Tensor) -> _Leg:
+        wait = tf.where(rate > 0, left / rate, tf.constant(np.inf, left.dtype))
+        fires = wait < time
+        if self._in_order and self.family.sources > 1:
+            fires &= tf.one_hot(tf.argmin(wait, 1), self.family.sources, True, False)
+            wait = tf.broadcast_to(tf.reduce_min(wait, 1, keepdims=True), left.shape)
+        elapsed = tf.minimum(wait, time)
+        return _Leg(fires, rate * elapsed, time - elapsed, fault)
+
+    def _compensate(self, point: Point, leg: _Leg, at: Tensor, turn: Tensor) -> Tensor:
+        """x less the mean move of a leg's jumps, if the family is compensated."""
+        family, x = self.family, point.x
+        if family.compensated:
+            x -= family.mean_size(point, self._weights).move(leg.spent)
+        if family.compensated and not family.exact:
+            x -= self._missed_mean(point, leg.spent, at * (MOST_JUMPS + 1) + turn)
+        return x
 
     def _rate(self, point: Point, dt: Tensor) -> tuple[Tensor, Tensor]:
         """The rates of true jumps, and a fault code. Paths that have blown up jump no more."""
