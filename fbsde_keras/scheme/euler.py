@@ -197,12 +197,13 @@ class Scheme:
             return tf.zeros([self.batch, 0], noise.dtype)
         if isinstance(refine, int) and refine == 1:
             return noise.normal(stream, step, width) * tf.sqrt(self.dt)
+        flat = [self.batch * width]
         total = self.run(
-            lambda k, total: total + noise.normal(stream, step * refine + k, width),
-            tf.zeros([self.batch, width], noise.dtype),
+            lambda k, total: total + noise.normal(stream, tf.fill(flat, step * refine + k), width),
+            tf.zeros(flat, noise.dtype),
             last=refine,
         )
-        return total * tf.sqrt(self.dt / tf.cast(refine, noise.dtype))
+        return tf.reshape(total, [-1, width]) * tf.sqrt(self.dt / tf.cast(refine, noise.dtype))
 
     def _by_component(self, point: Point, increments: Increments) -> Tensor:
         """Curvature along each component of X, [B, d], of size dt."""

@@ -39,7 +39,7 @@ def check(fault: Tensor) -> None:
 
 
 class Clocks(NamedTuple):
-    """For each source, [B, sources]: what is left on its clock, and how often it has jumped."""
+    """For each source, [B * sources]: what is left on its clock, and how often it has jumped."""
 
     left: Tensor
     count: Tensor
@@ -58,7 +58,7 @@ class Moves(NamedTuple):
 
 
 class _Leg(NamedTuple):
-    """The stretch from one jump to the next or to the step's end, each [B, sources].
+    """The stretch from one jump to the next or to the step's end, each [B * sources].
 
     Attributes:
         fires: Whether it ends in a jump of this source.
@@ -86,6 +86,7 @@ def draw_marks(
     if len(atoms) == 1:
         return float(atoms[0]), 0
     index = noise.choice(stream, at, family.sources, _alias(weights.tobytes()))
+    index = tf.reshape(index, [noise.batch, family.sources])
     return tf.gather(atoms.astype(noise.dtype), index), index
 
 
@@ -95,6 +96,7 @@ class Sampler:
     def __init__(self, family: Family, noise: Noise, stream: int) -> None:
         self.family, self.noise = family, noise
         self._clock, self._mark, self._check, self.small_stream = range(stream, stream + 4)
+        self._shape = [noise.batch, family.sources]
         self._share = float(family.law.jumping.sum())
         self._weights = family.law.jumping / self._share
         basis = family.basis.table
@@ -107,7 +109,7 @@ class Sampler:
         self._frozen = frozen and not family.marked and not self._in_order
 
     def start(self) -> Clocks:
-        count = tf.zeros([self.noise.batch, self.family.sources], tf.int32)
+        count = tf.zeros([self.noise.batch * self.family.sources], tf.int32)
         return Clocks(self._new_clock(count), count)
 
     def step(
@@ -145,53 +147,66 @@ class Sampler:
         return x, Moves(increments, squares), clocks, fault
 
     def _run(self, start: Point, clocks: Clocks, dt: Tensor, at: Tensor) -> tuple:
-        """Turns while any path has a jump due. The last leg has none, and so draws nothing."""
+        """Turns while any path has a jump due. The last leg has none, and so draws nothing.
+
+        The loop carries flat arrays, for the reason that `Noise` gives.
+        """
         family = self.family
         first_rate = self._rate(start, dt)
+
+        def at_x(x: Tensor) -> Point:
+            return start._replace(x=tf.reshape(x, start.x.shape))
 
         def more(turn: Tensor, leg: _Leg, *_: Tensor) -> Tensor:
             return tf.reduce_any(leg.fires) & (turn < MOST_JUMPS) & (leg.fault == 0)
 
         def once(turn, leg, x, sums, exposure, left, count):  # type: ignore[no-untyped-def]
-            point, jumped = start._replace(x=x), tf.cast(leg.fires, x.dtype)
+            point, jumped = at_x(x), self._wide(tf.cast(leg.fires, x.dtype))
             w, basis = self._marks(self._mark, count, self._table)
             if not self._frozen:
                 x = self._compensate(point, leg, at, turn) + family.size(point, w).move(jumped)
             count += tf.cast(leg.fires, tf.int32)
             left = tf.where(leg.fires, self._new_clock(count), tf.maximum(left - leg.spent, 0))
-            rate = self._rate(start._replace(x=x), dt) if self._in_order else first_rate
+            rate = self._rate(at_x(x), dt) if self._in_order else first_rate
             sums += jumped[..., None] * basis
             following = self._leg(*rate, left, leg.time)
-            return turn + 1, following, x, sums, exposure + leg.spent, left, count
+            return turn + 1, following, tf.reshape(x, [-1]), sums, exposure + leg.spent, left, count
 
         zeros = tf.zeros_like(clocks.left)
-        sums = tf.zeros([*zeros.shape, self._table.shape[1]], zeros.dtype)
-        first = (0, self._leg(*first_rate, clocks.left, dt), start.x, sums, zeros, *clocks)
+        sums = tf.zeros([*self._shape, self._table.shape[1]], zeros.dtype)
+        first = (
+            0,
+            self._leg(*first_rate, clocks.left, dt),
+            tf.reshape(start.x, [-1]),
+            sums,
+            zeros,
+            *clocks,
+        )
         turn, leg, x, sums, exposure, left, count = tf.nest.map_structure(
             tf.stop_gradient, tf.while_loop(more, once, first)
         )
-        if not self._frozen:
-            x = self._compensate(start._replace(x=x), leg, at, turn)
+        x = start.x if self._frozen else self._compensate(at_x(x), leg, at, turn)
         clocks = Clocks(tf.maximum(left - leg.spent, 0), count)
         unfinished = tf.cast(tf.reduce_any(leg.fires), tf.int32) * TOO_MANY_JUMPS
-        return x, sums, exposure + leg.spent, clocks, tf.maximum(leg.fault, unfinished)
+        return x, sums, self._wide(exposure + leg.spent), clocks, tf.maximum(leg.fault, unfinished)
 
     def _leg(self, rate: Tensor, fault: Tensor, left: Tensor, time: Tensor) -> _Leg:
         wait = tf.where(rate > 0, left / rate, tf.constant(np.inf, left.dtype))
         fires = wait < time
         if self._in_order and self.family.sources > 1:
-            fires &= tf.one_hot(tf.argmin(wait, 1), self.family.sources, True, False)
-            wait = tf.broadcast_to(tf.reduce_min(wait, 1, keepdims=True), left.shape)
+            wait = self._wide(wait)
+            fires &= self._flat(tf.one_hot(tf.argmin(wait, 1), self.family.sources, True, False))
+            wait = self._flat(tf.reduce_min(wait, 1, keepdims=True))
         elapsed = tf.minimum(wait, time)
         return _Leg(fires, rate * elapsed, time - elapsed, fault)
 
     def _compensate(self, point: Point, leg: _Leg, at: Tensor, turn: Tensor) -> Tensor:
         """x less the mean move of a leg's jumps, if the family is compensated."""
-        family, x = self.family, point.x
+        family, x, spent = self.family, point.x, self._wide(leg.spent)
         if family.compensated:
-            x -= family.mean_size(point, self._weights).move(leg.spent)
+            x -= family.mean_size(point, self._weights).move(spent)
         if family.compensated and not family.exact:
-            x -= self._missed_mean(point, leg.spent, at * (MOST_JUMPS + 1) + turn)
+            x -= self._missed_mean(point, spent, at * (MOST_JUMPS + 1) + turn)
         return x
 
     def _rate(self, point: Point, dt: Tensor) -> tuple[Tensor, Tensor]:
@@ -207,7 +222,14 @@ class Sampler:
         code = tf.where(
             rate < 0, NEGATIVE_RATE, tf.where(rate * dt > MOST_JUMPS, TOO_MANY_JUMPS, 0)
         )
-        return rate, tf.reduce_max(tf.where(tf.math.is_finite(rate), code, INFINITE_RATE))
+        fault = tf.reduce_max(tf.where(tf.math.is_finite(rate), code, INFINITE_RATE))
+        return self._flat(rate), fault
+
+    def _flat(self, values: Tensor) -> Tensor:
+        return tf.reshape(tf.broadcast_to(values, self._shape), [-1])
+
+    def _wide(self, values: Tensor) -> Tensor:
+        return tf.reshape(values, self._shape)
 
     def _new_clock(self, count: Tensor) -> Tensor:
         return self.noise.exponential(self._clock, count, self.family.sources)

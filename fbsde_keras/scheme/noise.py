@@ -37,7 +37,9 @@ def _mix(key: Tensor, position: Tensor) -> Tensor:
 class Noise:
     """The random numbers of a batch of paths, in named streams.
 
-    Every draw is [B, width]. `at` is its place in the stream: a scalar, or [B, width].
+    `at` is a draw's place in its stream. A scalar gives [B, width]. A place for each number,
+    [B * width], gives them flat, which a loop should prefer: XLA doesn't vectorise a last axis of
+    about 3 to 15, and a normal then costs seven times as much.
     """
 
     def __init__(self, seed: Tensor, paths: Tensor, dtype: str) -> None:
@@ -47,7 +49,8 @@ class Noise:
 
     def bits(self, stream: int, at: Tensor, width: int) -> Tensor:
         columns = np.arange(width, dtype=np.uint64) + np.uint64((stream + 1) << 52)
-        return _mix(self._keys, _word(at) * _word(width) + columns)
+        keys, at = self._keys + columns * np.uint64(_STRIDE), _word(at)
+        return _mix(tf.reshape(keys, [-1]) if at.shape.rank else keys, at * _word(width))
 
     def uniform(self, stream: int, at: Tensor, width: int) -> Tensor:
         """In (0, 1), and symmetric about a half."""
