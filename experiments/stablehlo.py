@@ -26,7 +26,7 @@ def steps() -> dict[str, tuple[Any, tuple]]:
     import keras
     import tensorflow as tf
 
-    from fbsde_keras.runtime import Compiled
+    from fbsde_keras.compiled import Compiled
     from fbsde_keras.solver.optimiser import Optimiser
     from fbsde_keras.solver.training import Trainer
 
@@ -45,14 +45,17 @@ def steps() -> dict[str, tuple[Any, tuple]]:
     return {
         "exp2": (
             Compiled(exp2).function,
-            (tf.constant(np.arange(ITERATIONS * 32).reshape(-1, 32)),),
+            (np.arange(ITERATIONS * 32).reshape(-1, 32),),
         ),
         "basket": (trainer.chunk.function, trainer.arguments([1e-3] * ITERATIONS)),
     }
 
 
 def write(folder: Path) -> None:
-    from fbsde_keras import runtime
+    from fbsde_keras import compiled, runtime
+
+    # isort: split
+    import tensorflow as tf
 
     folder.mkdir(parents=True, exist_ok=True)
     for name, (function, arguments) in steps().items():
@@ -60,9 +63,8 @@ def write(folder: Path) -> None:
             text = function.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
             traced = function.get_concrete_function(*arguments)
             # The program's trailing arguments are the captured variables; constants are folded in.
-            variables = {id(variable.handle): variable for variable in traced.variables}
-            held = [variables[id(c)].numpy() for c in traced.captured_inputs if id(c) in variables]
-            inputs = [argument.numpy() for argument in arguments] + held
+            held = [v.numpy() for v in compiled.captured(traced) if isinstance(v, tf.Variable)]
+            inputs = [*arguments, *held]
             (folder / f"{name}.mlir").write_text(text)
             np.savez(folder / f"{name}.npz", *inputs, losses=function(*arguments).numpy())
         print(f"{folder / name}.mlir")

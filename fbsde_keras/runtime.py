@@ -1,15 +1,13 @@
-"""TensorFlow itself: a quiet start, XLA compilation, and settings held for one call."""
+"""TensorFlow itself: a quiet start, and settings held for one call."""
 
 import contextlib
-import functools
-import hashlib
 import os
 import re
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 _STDERR = threading.RLock()
 
@@ -39,7 +37,7 @@ with muted():
     import keras
     import tensorflow as tf
 
-    _GPUS = tf.config.list_physical_devices("GPU")
+    tf.config.list_physical_devices("GPU")  # The first search for GPUs is noisy too.
 
 if keras.backend.backend() != "tensorflow":
     raise ImportError(
@@ -50,71 +48,9 @@ if keras.backend.backend() != "tensorflow":
 Tensor = Any
 
 
-@functools.cache
-def start() -> None:
-    """Starts the devices and XLA, which announce themselves on first use."""
-    with muted():
-        # Refused once the user's own code has started the devices; their choice then stands.
-        with contextlib.suppress(RuntimeError, ValueError):
-            for gpu in _GPUS:
-                tf.config.experimental.set_memory_growth(gpu, True)
-        # A constant that XLA must fold makes the MLIR bridge speak too.
-        Compiled(lambda x: tf.gather(x, [0]) + tf.einsum("i->i", x))(tf.ones([1]))
-
-
 def on_gpu() -> bool:
     """Whether TensorFlow will place our work on a GPU."""
     return bool(tf.config.get_visible_devices("GPU"))
-
-
-class Compiled:
-    """A function of arrays as one XLA program, traced for the shapes of its first call.
-
-    TensorFlow never frees a compiled program, and each takes tens of megabytes. So a function
-    whose graph equals an earlier one's runs that program, on its own variables.
-    """
-
-    _programs: ClassVar[dict[bytes, Any]] = {}
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = tf.function(function, jit_compile=True, autograph=False)
-        self._traced: Any = None
-        self._lock = threading.Lock()
-
-    def trace(self, *like: Any) -> None:
-        with self._lock:
-            if self._traced is None:
-                specs = [tf.TensorSpec(value.shape, value.dtype) for value in like]
-                traced = self.function.get_concrete_function(*specs)
-                self._program = self._programs.setdefault(_digest(traced.graph), traced)
-                self._traced = traced
-
-    def __call__(self, *inputs: Any) -> Any:
-        tensors = [tf.convert_to_tensor(value) for value in inputs]
-        self.trace(*tensors)
-        # No public call takes the captured variables as arguments.
-        outputs = self._program._call_flat(tensors, self._traced.captured_inputs)
-        return tf.nest.pack_sequence_as(self._traced.structured_outputs, tf.nest.flatten(outputs))
-
-
-def _digest(graph: Any) -> bytes:
-    """A hash of what a graph computes, which ignores the names that each trace makes up."""
-    places = {operation: index for index, operation in enumerate(graph.get_operations())}
-
-    def ends(tensors: Any) -> list[tuple[int, int]]:
-        return [(places[tensor.op], tensor.value_index) for tensor in tensors]
-
-    shapes = [tensor.shape for tensor in graph.inputs]
-    digest = hashlib.sha256(repr((ends(graph.inputs), ends(graph.outputs), shapes)).encode())
-    for operation in places:
-        after = sorted(places[earlier] for earlier in operation.control_inputs)
-        digest.update(repr((operation.type, ends(operation.inputs), after)).encode())
-        for name, value in sorted(operation.node_def.attr.items()):
-            if value.HasField("func"):
-                digest.update(_digest(graph._get_function(value.func.name).graph))
-            elif not name.startswith("_"):
-                digest.update(name.encode() + value.SerializeToString(deterministic=True))
-    return digest.digest()
 
 
 @contextlib.contextmanager

@@ -1,9 +1,9 @@
 import numpy as np
 
 from experiments.errors import along_paths, relative_l2
+from fbsde_keras.compiled import Compiled
 from fbsde_keras.equation.adjoint import equation_of
 from fbsde_keras.equation.state import Point
-from fbsde_keras.runtime import Compiled
 from fbsde_keras.scheme import jumps
 from fbsde_keras.scheme.euler import Scheme
 
@@ -17,7 +17,7 @@ def forward(problem, paths, steps, dtype="float32", refine=1):
 
     end, _, increments, _ = Compiled(run)(np.arange(paths))
     jumps.check(end.fault)
-    return end.x.numpy().astype(float), increments
+    return end.x.astype(float), increments
 
 
 def assert_mean(samples, expected, slack=0.0):

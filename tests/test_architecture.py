@@ -2,7 +2,8 @@ import re
 
 from conftest import ROOT
 
-ORDER = ["errors", "runtime", "files", "equation", "scheme", "model", "solver", "results", "api"]
+ORDER = ["errors", "runtime", "compiled", "files"]
+ORDER += ["equation", "scheme", "model", "solver", "results", "api"]
 
 
 def test_imports_run_one_way_and_the_solver_knows_no_problem():

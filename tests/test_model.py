@@ -7,6 +7,7 @@ from keras import ops
 
 import fbsde_keras as fk
 from fbsde_keras import runtime
+from fbsde_keras.compiled import Compiled
 
 
 def test_fit_on_fresh_paths_with_keras_callbacks(tmp_path):
@@ -76,7 +77,7 @@ def test_the_program_is_all_xla_at_full_precision_and_does_not_grow_with_the_ste
     lines = []
     for steps in (4, 64):
         model = fk.DeepFBSDE(fk.problems.exponential_twin(), steps, layout)
-        function = runtime.Compiled(model.gradients).function
+        function = Compiled(model.gradients).function
         with runtime.computing():
             text = function.experimental_get_compiler_ir(tf.range(8), 0)(stage="stablehlo")
         products = [line for line in text.splitlines() if "stablehlo.dot" in line]

@@ -48,7 +48,7 @@ def test_counts_are_poisson_with_none_dropped(per_step):
         [0, 0], 1, jumps=fk.Jumps([rate, rate], 1, compensated=False), terminal=identity
     )
     x, increments = forward(problem, 20_000, steps)
-    counts = np.round(increments.jumps[0].basis.numpy() + per_step).astype(int)
+    counts = np.round(increments.jumps[0].basis + per_step).astype(int)
     np.testing.assert_array_equal(x, counts.reshape(steps, -1, 2).sum(0))
     edges = np.unique(stats.poisson.ppf([1e-4, *np.linspace(0.05, 0.95, 10), 1 - 1e-4], per_step))
     observed = np.bincount(np.searchsorted(edges, counts.ravel()), minlength=len(edges) + 1)

@@ -10,7 +10,7 @@ from keras import ops
 from scipy import stats
 
 import fbsde_keras as fk
-from fbsde_keras.runtime import Compiled
+from fbsde_keras.compiled import Compiled
 
 MARKS = {
     "none": None,
@@ -62,7 +62,7 @@ def assert_martingale(model):
         end = model._scheme(paths).paths(model.policy.point)[0]
         return model.equation.terminal(end.x) - model.call(paths) - model.y0
 
-    gains = Compiled(gain)(np.arange(40_000)).numpy()
+    gains = Compiled(gain)(np.arange(40_000))
     assert (gains.std(0) > 1e-3).all()
     assert_mean(gains, 0, slack=1e-6)
 

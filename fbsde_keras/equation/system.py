@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fbsde_keras import runtime
+from fbsde_keras import compiled, runtime
 from fbsde_keras.equation.coefficient import Coefficient
 from fbsde_keras.equation.family import Family
 from fbsde_keras.equation.layout import Loading, Rows
@@ -36,7 +36,7 @@ class Equation:
     _allowed = "txyzr"
 
     def __init__(self, problem: Problem, dtype: str, distortion: float) -> None:
-        runtime.start()
+        compiled.start()
         self.dtype, self.horizon = dtype, problem.horizon
         self.box = problem.x0 if isinstance(problem.x0, Box) else Box(problem.x0, problem.x0)
         self.x0 = self.box.centre

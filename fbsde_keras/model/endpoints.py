@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fbsde_keras import runtime
+from fbsde_keras.compiled import Compiled
 from fbsde_keras.equation.state import Point
 from fbsde_keras.model.losses import shoot
 from fbsde_keras.model.policy import Policy
@@ -85,7 +85,7 @@ class Endpoints:
 
     @functools.cached_property
     def compiled_simulate(self) -> Any:
-        return runtime.Compiled(self.simulate)
+        return Compiled(self.simulate)
 
     def _named(self, point: Point, names: str) -> dict[str, Tensor]:
         state = self.equation.state(point)

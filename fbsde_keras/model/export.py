@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from fbsde_keras import files, runtime
+from fbsde_keras import compiled, files, runtime
 from fbsde_keras.model.endpoints import Endpoints
 from fbsde_keras.model.policy import Policy
 from fbsde_keras.runtime import Tensor
@@ -58,7 +58,7 @@ def load(path: Any) -> Any:
     for name, digest in expected.items():
         if found.get(name) != digest:
             raise ValueError(f"{folder / name} is missing, truncated or damaged. Export it again.")
-    runtime.start()
+    compiled.start()
     with runtime.muted():
         return tf.saved_model.load(str(folder))
 

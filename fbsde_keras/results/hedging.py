@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from fbsde_keras import runtime
+from fbsde_keras.compiled import Compiled
 from fbsde_keras.equation.layout import Loading, solve_psd
 from fbsde_keras.equation.state import Point
 from fbsde_keras.equation.system import Equation
@@ -99,7 +99,5 @@ def backtest(
         return {**dict(zip(Backtest._fields, left, strict=True)), "fault": end.fault}
 
     return Backtest(
-        **gather(
-            runtime.Compiled(run), paths, seed, endpoints.chunk, 3 * equation.n, equation.dtype
-        )
+        **gather(Compiled(run), paths, seed, endpoints.chunk, 3 * equation.n, equation.dtype)
     )

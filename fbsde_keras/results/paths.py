@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras import runtime
+from fbsde_keras.compiled import Compiled
 from fbsde_keras.errors import Array, brief, vector, whole
 from fbsde_keras.model.deep_fbsde import MOST_BYTES
 from fbsde_keras.model.endpoints import Endpoints
@@ -68,7 +69,7 @@ def gather(
         for name, value in found.items():
             if name not in joined:
                 joined[name] = np.empty((paths, *value.shape[1:]), dtype)
-            joined[name][first : first + chunk] = value.numpy()[: paths - first]
+            joined[name][first : first + chunk] = value[: paths - first]
     return joined
 
 
@@ -78,7 +79,7 @@ def simulate(endpoints: Endpoints, paths: int, seed: int, x0: Array) -> Paths:
         equation.d + equation.controls + equation.n * (1 + equation.m + equation.l)
     )
 
-    def run(numbers: Array, seed: Array) -> dict[str, Tensor]:
+    def run(numbers: Array, seed: Array) -> dict[str, Array]:
         return endpoints.compiled_simulate(numbers, seed, x0.astype(equation.dtype))
 
     found = gather(run, paths, seed, endpoints.chunk, floats, equation.dtype)
@@ -101,13 +102,13 @@ def exposure(endpoints: Endpoints, paths: int, seed: int, quantiles: Any, x0: Ar
         }
 
     floats = (steps + 1) * equation.n
-    y = gather(runtime.Compiled(run), paths, seed, endpoints.chunk, floats, equation.dtype)["y"]
+    y = gather(Compiled(run), paths, seed, endpoints.chunk, floats, equation.dtype)["y"]
     positive, negative = (part(y, 0).mean(0, dtype=float) for part in (np.maximum, np.minimum))
     t = np.linspace(0, equation.horizon, steps + 1)
     return Exposure(t, positive, negative, np.quantile(y, levels, 0))
 
 
-def _chunks(run: Any, paths: int, seed: int, chunk: int) -> Iterator[tuple[int, dict[str, Tensor]]]:
+def _chunks(run: Any, paths: int, seed: int, chunk: int) -> Iterator[tuple[int, dict[str, Array]]]:
     for first in range(0, paths, chunk):
         with runtime.computing():
             found = run(np.minimum(first + np.arange(chunk), paths - 1), np.array(seed, np.int64))

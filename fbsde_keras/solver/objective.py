@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras import runtime
+from fbsde_keras.compiled import Compiled
 from fbsde_keras.equation.adjoint import Adjoint
 from fbsde_keras.equation.coefficient import Coefficient
 from fbsde_keras.equation.state import Point
@@ -29,12 +30,12 @@ class Scorer:
         assert isinstance(policy.equation, Adjoint)
         self.policy, self.equation, self.seed, self.rival = policy, policy.equation, seed, rival
         self.batch = batch_size(self.equation.breadth)
-        self._run = runtime.Compiled(self._simulate)
+        self._run = Compiled(self._simulate)
 
     def __call__(self, first_path: int, steps: int, refine: int) -> Array:
         rewards, fault = self._run(np.array([self.seed, first_path, steps, refine]))
         jumps.check(fault)
-        return rewards.numpy().astype(float)
+        return rewards.astype(float)
 
     def _simulate(self, numbers: Tensor) -> tuple[Tensor, Tensor]:
         equation = self.equation

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras import runtime
+from fbsde_keras.compiled import Compiled
 from fbsde_keras.errors import Array
 from fbsde_keras.model.policy import Policy
 from fbsde_keras.model.sensitivity import Sensitivity
@@ -59,7 +60,7 @@ class Sampler:
         self._weighted = bool(self.reads - {"z"}) or (self._tilted and equation.rows.stored > 1)
         # Otherwise the value block cancels from the sum of the misses.
         self.reads_value = self._weighted or bool(equation.forward_reads & self.reads)
-        self._run = runtime.Compiled(self._simulate)
+        self._run = Compiled(self._simulate)
 
     def compile(self) -> None:
         self(0, 1, span=(0, 0))
@@ -95,7 +96,7 @@ class Sampler:
             numbers, starts.astype(equation.dtype), sizes.astype(equation.dtype)
         )
         jumps.check(fault)
-        return Batch(*(value.numpy().astype(float) for value in values))
+        return Batch(*(value.astype(float) for value in values))
 
     def _simulate(self, numbers: Tensor, x: Tensor, errors: Tensor) -> tuple[Tensor, ...]:
         equation, policy, rows = self.equation, self.policy, self.equation.rows

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fbsde_keras import runtime
+from fbsde_keras.compiled import Compiled
 from fbsde_keras.errors import Array
 from fbsde_keras.model.deep_fbsde import DeepFBSDE
 from fbsde_keras.runtime import Tensor
@@ -39,23 +39,21 @@ class Trainer:
         self.batch = self._share * replicas
         model.check_memory(self._share)
         if strategy:
-            self._local = runtime.Compiled(self._gradients).function
-            self._steps = runtime.Compiled(optimiser.steps).function
+            self._local = Compiled(self._gradients).function
+            self._steps = Compiled(optimiser.steps).function
             self.chunk = tf.function(functools.partial(self._loop, self._together), autograph=False)
         else:
-            self.chunk = runtime.Compiled(functools.partial(self._loop, self._alone))
+            self.chunk = Compiled(functools.partial(self._loop, self._alone), updates=True)
             self.chunk.trace(*self.arguments([]))
 
-    def arguments(self, rates: Sequence[float]) -> tuple[Tensor, Tensor]:
+    def arguments(self, rates: Sequence[float]) -> tuple[Array, Array]:
         """For `chunk`: the learning rates, padded; their count, the first path and the seed."""
         padded = np.pad(np.array(rates, self.model.dtype), (0, CHUNK - len(rates)))
-        return tf.constant(padded), tf.constant(
-            [len(rates), self.model.drawn.numpy(), self.model.seed], tf.int64
-        )
+        return padded, np.array([len(rates), self.model.drawn.numpy(), self.model.seed], np.int64)
 
     def run(self, rates: Sequence[float]) -> Array:
         """Up to CHUNK iterations, one at each rate. Returns their mean squared mismatches."""
-        table = self.chunk(*self.arguments(rates)).numpy()[: len(rates)].astype(float)
+        table = np.asarray(self.chunk(*self.arguments(rates)), float)[: len(rates)]
         self.model.drawn.assign(self.model.drawn.numpy() + len(rates) * self.batch)
         jumps.check(table[:, -1].max())
         self.optimiser.realign()

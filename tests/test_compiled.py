@@ -1,0 +1,45 @@
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras.compiled import PROGRAMS_KEPT, Compiled
+
+ONE = np.ones(2, "float32")
+
+
+def accumulator(factor, start=0.0):
+    total = tf.Variable(start * ONE)
+    return Compiled(lambda x: total.assign_add(factor * x) + 0, updates=True), total
+
+
+def test_equal_graphs_share_a_program_but_not_their_variables_even_across_threads():
+    pairs = [accumulator(2.0, start) for start in range(4)]
+    for function, _ in pairs:
+        function.trace(ONE)
+    assert len({function.program for function, _ in pairs}) == 1
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda pair: [pair[0](ONE) for _ in range(50)], pairs))
+    assert [total.numpy()[0] for _, total in pairs] == [100, 101, 102, 103]
+
+
+def test_an_old_program_is_freed_unless_it_is_still_in_use():
+    (kept, _), (dropped, _) = accumulator(-1.0), accumulator(-2.0)
+    kept(ONE), dropped(ONE)
+    program = weakref.ref(dropped.program)
+    del dropped
+    for factor in range(3, 3 + PROGRAMS_KEPT):
+        assert accumulator(float(factor))[0](ONE)[0] == factor
+    gc.collect()
+    assert program() is None
+    assert kept(ONE)[0] == -2
+
+
+def test_captured_tensors_and_variables_are_read_at_each_call():
+    weight, constant = tf.Variable(ONE), tf.range(500.0)
+    function = Compiled(lambda x: {"sum": tf.reduce_sum(x * weight) + constant[-1]})
+    assert function(ONE) == {"sum": 501}
+    weight.assign(3 * ONE)
+    assert function(ONE) == {"sum": 505}
