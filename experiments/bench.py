@@ -9,6 +9,7 @@ import os
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -42,12 +43,16 @@ KINDS = {
 def timed(command: list[str]) -> dict[str, Any]:
     """The JSON on the command's last line, with its time as "total" and its peak memory."""
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+    ):
         assert process.stdout is not None
         lines = process.stdout.read().splitlines()
         _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{shlex.join(command)} failed.")
+        if status:
+            log.seek(0)
+            raise SystemExit(f"{log.read()}{shlex.join(command)} failed.")
     found = json.loads(lines[-1]) if lines and lines[-1].startswith("{") else {}
     gigabytes = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
     return {"seconds": {}, **found, "total": time.perf_counter() - start, "GB": gigabytes}
@@ -114,11 +119,9 @@ def scaling() -> str:
     rows = []
     for name in ("merton_basket", "exponential_twin"):
         sizes = [(20, 16, 64), (20, 160, 64), (20, 16, 640), (200, 16, 64)]
-        results = [
-            work("iteration", name, {"d": d}, steps=steps, batch=batch) for d, steps, batch in sizes
-        ]
-        base, *others = (result["seconds"]["training"] for result in results)
-        rows.append([f"`{name}`", f"{base * 1e3:.1f} ms", *(f"{t / base:.1f}x" for t in others)])
+        rounds = np.array(work("iterations", name, {}, sizes=sizes)["rounds"])
+        base, ratios = np.median(rounds[:, 0]), np.median(rounds[:, 1:] / rounds[:, :1], 0)
+        rows.append([f"`{name}`", f"{base * 1e3:.1f} ms", *(f"{r:.1f}x" for r in ratios)])
     header = ["Problem", "d = 20, 16 steps, 64 paths", "10x steps", "10x paths", "10x dimension"]
     return pages.table(header, rows)
 
@@ -131,6 +134,9 @@ def memory() -> str:
             work("solve", "hjb", small, max_paths=n, **tight) for n in (1e4, 1e6)
         ],
         "2, then 20 solves": [work("repeat", "hjb", small, solves=n) for n in (2, 20)],
+        "5, then 20 solves of different problems": [
+            work("repeat", "hjb", small, solves=n, differ=True) for n in (5, 20)
+        ],
     }
     rows = [[name, *(f"{result['GB']:.2f}" for result in pair)] for name, pair in pairs.items()]
     return pages.table(["`hjb`, d = 2", "Less (GB)", "More (GB)"], rows)

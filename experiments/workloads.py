@@ -10,14 +10,16 @@ from typing import Any
 
 START = time.perf_counter()
 
-import fbsde_keras as fk  # noqa: E402
-
-IMPORT = time.perf_counter() - START
-
+# Only the framework counts as "import", as it does for an outside command.
 import keras  # noqa: E402
 import numpy as np  # noqa: E402
 
+IMPORT = time.perf_counter() - START
+
+import fbsde_keras as fk  # noqa: E402
 from experiments import cases  # noqa: E402
+
+Maker = Callable[..., Any]
 
 
 def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
@@ -25,17 +27,17 @@ def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), time.perf_counter() - start
 
 
-def solve(problem: Any, **options: Any) -> dict[str, Any]:
-    solution = fk.solve(problem, progress=False, **options)
+def solve(make: Maker, **options: Any) -> dict[str, Any]:
+    solution = fk.solve(make(), progress=False, **options)
     return {**solution.summary(), "residual": solution.history["loss"][-1]}
 
 
 def fit(
-    problem: Any, epochs: int = 5, batch: int = 128, plain: bool = False, **layout: Any
+    make: Maker, epochs: int = 5, batch: int = 128, plain: bool = False, **layout: Any
 ) -> dict[str, Any]:
     """Epochs of 100 iterations. `plain` is the baseline: the article's layout without XLA."""
     layout |= {"layout": "article"} if plain else {}
-    model, set_up = _timed(lambda: fk.DeepFBSDE(problem, **layout))
+    model, set_up = _timed(lambda: fk.DeepFBSDE(make(), **layout))
     rate = keras.optimizers.schedules.CosineDecay(1e-2, 100 * epochs)
     model.compile(keras.optimizers.Adam(rate), not plain, steps_per_execution=1 if plain else 25)
     _, compilation = _timed(lambda: model.fit(steps_per_epoch=1, batch_size=batch, verbose=0))
@@ -48,20 +50,27 @@ def fit(
     }
 
 
-def iteration(problem: Any, batch: int = 128, steps: int = 16) -> dict[str, Any]:
-    """The time of one iteration, as "training"."""
-    model = fk.DeepFBSDE(problem, steps)
-    model.compile(steps_per_execution=10)
-    train = functools.partial(model.fit, batch_size=batch, verbose=0)
-    times = [_timed(functools.partial(train, steps_per_epoch=n))[1] for n in (1, 10, 110)]
-    return {"seconds": {"training": (times[2] - times[1]) / 100}}
+def iterations(make: Maker, sizes: list[list[int]]) -> dict[str, Any]:
+    """Seconds an iteration at each (d, steps, batch). The sizes take turns, for five rounds."""
+    fits = []
+    for d, steps, batch in sizes:
+        model = fk.DeepFBSDE(make(d=d), steps)
+        model.compile(steps_per_execution=10)
+        fits.append(functools.partial(model.fit, batch_size=batch, verbose=0))
+        fits[-1](steps_per_epoch=1)
+
+    def one(train: Any) -> float:
+        few, many = (_timed(functools.partial(train, steps_per_epoch=n))[1] for n in (10, 110))
+        return (many - few) / 100
+
+    return {"rounds": [[one(train) for train in fits] for _ in range(5)]}
 
 
-def saved_model(problem: Any, states: int = 100_000) -> dict[str, Any]:
+def saved_model(make: Maker, states: int = 100_000) -> dict[str, Any]:
     """Exporting as "set-up", loading as "compilation", and the first call as "estimation"."""
-    model = fk.DeepFBSDE(problem)
+    model = fk.DeepFBSDE(make())
     x = np.tile(model.equation.x0, (states, 1)).astype("float32")
-    t = np.linspace(0, problem.horizon, states, dtype="float32")
+    t = np.linspace(0, model.equation.horizon, states, dtype="float32")
     with tempfile.TemporaryDirectory() as folder:
         _, writing = _timed(lambda: model.export(folder))
         loaded, loading = _timed(lambda: fk.load(folder))
@@ -69,9 +78,9 @@ def saved_model(problem: Any, states: int = 100_000) -> dict[str, Any]:
     return {"seconds": {"set-up": writing, "compilation": loading, "estimation": calling}}
 
 
-def repeat(problem: Any, solves: int = 20) -> dict[str, Any]:
+def repeat(make: Maker, solves: int = 20, differ: bool = False) -> dict[str, Any]:
     for seed in range(solves):
-        fk.solve(problem, 1e-2, seed, progress=False)
+        fk.solve(make(horizon=1 + differ * seed / 100), 1e-2, seed, progress=False)
     return {}
 
 
@@ -79,8 +88,8 @@ def main() -> None:
     """Arguments: the work's name, the problem's, and as JSON its parameters and the options."""
     work, name = sys.argv[1:3]
     parameters, options = map(json.loads, sys.argv[3:5])
-    problem = (getattr(fk.problems, name, None) or getattr(cases, name))(**parameters)
-    result = globals()[work](problem, **options)
+    function = getattr(fk.problems, name, None) or getattr(cases, name)
+    result = globals()[work](functools.partial(function, **parameters), **options)
     print(json.dumps({**result, "seconds": {"import": IMPORT, **result.get("seconds", {})}}))
 
 

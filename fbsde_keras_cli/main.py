@@ -1,6 +1,7 @@
 """The command's arguments and exit codes."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -43,15 +44,23 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def main(argv: Sequence[str]) -> int:
+def main(argv: Sequence[str], own_process: bool = False) -> int:
     top = parser()
     arguments, rest = top.parse_known_args(argv or ["--help"])
     # Parameters may follow the flags.
     if rest and (arguments.command != "solve" or any(word.startswith("-") for word in rest)):
         top.error(f"unrecognized arguments: {' '.join(rest)}. Give parameters as name=value.")
 
+    if own_process:
+        gc.disable()
     import fbsde_keras as fk
     from fbsde_keras_cli import commands
+
+    if own_process:
+        # Searching TensorFlow's objects for garbage costs over a second, on import and on exit.
+        # In the library this would freeze the user's script too, and leave its files unflushed.
+        gc.freeze()
+        gc.enable()
 
     if arguments.command == "list":
         print(commands.listing())
@@ -70,4 +79,4 @@ def main(argv: Sequence[str]) -> int:
 
 
 def run() -> None:
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(sys.argv[1:], own_process=True))
