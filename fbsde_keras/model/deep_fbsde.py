@@ -136,7 +136,8 @@ class DeepFBSDE(keras.Model):
         weights = [weight.value for weight in self.trainable_weights]
         slopes = tape.gradient(objective, weights, unconnected_gradients="zero")
         slopes = [tf.convert_to_tensor(slope) for slope in slopes]
-        sound = tf.math.is_finite(objective + tf.add_n([tf.reduce_sum(s * s) for s in slopes]))
+        flat = tf.concat([tf.reshape(part, [-1]) for part in (mismatch, *slopes)], 0)
+        sound = tf.math.is_finite(tf.reduce_sum(tf.square(flat)))
         slopes = [tf.where(sound & (fault == 0), slope, tf.zeros_like(slope)) for slope in slopes]
         return slopes, tf.where(sound, mismatch, tf.constant(np.nan, self.dtype)), fault
 

@@ -91,10 +91,10 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
     end, x, increments, tilt = scheme.paths(
         lambda t, x: policy.point(t, x, reads), steer if explores else None, x0
     )
-    last = equation.terminal(end.x)
+    last, from_x0 = equation.terminal(end.x), x0 is None and not equation.over_region
 
     def outcome() -> Outcome:
-        point, bends = policy.evaluate(scheme.times(), x, groups=steps)
+        point, bends = policy.evaluate(scheme.times(), x, groups=steps, from_x0=from_x0)
         fixed = point.map(tf.stop_gradient)
         driver = tf.stop_gradient(equation.driver(fixed))
         predicted = point.y + scheme.backward(point, increments, driver, bends)

@@ -60,10 +60,7 @@ class Policy(keras.layers.Layer):
         self.equation, self.width, self.knots = equation, width, knots
         self._random, self.steps = random, steps
         self.blocks: dict[str, Block] = {}
-        sizes = np.cumsum([np.size(value) for value in scales]).tolist()
-        self._places = [
-            (end - np.size(v), end, np.shape(v)) for end, v in zip(sizes, scales, strict=True)
-        ]
+        self._shapes = [np.shape(value) for value in scales]
         # A weight, so that saved weights carry the units that they were trained in.
         self.units = self._weight("scales", np.concatenate([np.ravel(v) for v in scales]), False)
         self.start = self._weight("y0", np.zeros(equation.n))
@@ -79,8 +76,9 @@ class Policy(keras.layers.Layer):
 
     @property
     def scales(self) -> Scales:
-        flat = tf.convert_to_tensor(self.units.value)
-        return Scales(*(tf.reshape(flat[a:b], shape) for a, b, shape in self._places))
+        parts = tf.split(self.units.value, [math.prod(shape) for shape in self._shapes])
+        pairs = zip(parts, self._shapes, strict=True)
+        return Scales(*(v if len(shape) == 1 else tf.reshape(v, shape) for v, shape in pairs))
 
     @property
     def y0(self) -> Tensor:
@@ -154,8 +152,12 @@ class Policy(keras.layers.Layer):
         x: Tensor,
         wanted: set[str] | frozenset[str] = EVERYTHING,
         groups: int | None = 1,
+        from_x0: bool = False,
     ) -> tuple[Point, list[Tensor]]:
-        """`point`, and the weights of the scheme's second-order terms."""
+        """`point`, and the weights of the scheme's second-order terms.
+
+        `from_x0` says that the first row is (0, x0), which saves a pass through the value block.
+        """
         equation, point = self.equation, Point(t, x)
         bends: list[Tensor] = []
         if wanted:
@@ -169,7 +171,7 @@ class Policy(keras.layers.Layer):
             ):
                 point = point._replace(u=self._control(equation, x, features, scales))
             if "y" in wanted:
-                point = point._replace(y=self._value(x, features, scales))
+                point = point._replace(y=self._value(x, features, scales, from_x0))
             if risky:
                 point, bends = self._integrands(point, features, scales, groups)
         return equation.complete(point), bends
@@ -224,17 +226,24 @@ class Policy(keras.layers.Layer):
         blend = features.g + features.left * (scales.level + swing - features.g)
         return blend + tf.sqrt(features.left) * shift * scales.y_std
 
-    def _value(self, x: Tensor, features: Features, scales: Scales) -> Tensor:
+    def _value(
+        self, x: Tensor, features: Features, scales: Scales, from_x0: bool = False
+    ) -> Tensor:
         """The same, bent near the start so as to pass through Y0."""
         equation, box = self.equation, self.equation.box
         x0 = tf.constant(equation.x0[None], self.dtype)
-        origin = self._features(tf.zeros([1, 1], self.dtype), x0, 1, scales)
+        free = self._free_value(features, scales)
+        if from_x0:
+            origin = free[:1]
+        else:
+            origin = self._free_value(
+                self._features(tf.zeros_like(x0[:, :1]), x0, 1, scales), scales
+            )
         near = tf.nn.relu(1 - (1 - features.left) / scales.first_step)
         if equation.over_region:
             closeness = 2 / np.where(box.high > box.low, box.high - box.low, np.inf)
             near *= tf.exp(-4 * tf.reduce_sum(tf.square((x - x0) * closeness), 1, keepdims=True))
-        gap = self._anchor() - self._free_value(origin, scales)
-        return self._free_value(features, scales) + near * gap
+        return free + near * (self._anchor() - origin)
 
     def _anchor(self) -> Tensor:
         return self.y0

@@ -81,11 +81,10 @@ class Run:
         if self._trainer is None or self._trainer[0] != shape:
             model.regrid(plan.steps)
             model.steered = plan.steered
-            trainer = Trainer(model, self._optimiser, plan.batch, self.strategy)
             if self._trainer is None:
-                # XLA compiles without Python's lock, so the sampler can be traced meanwhile.
-                self._pool.submit(self._sampler.compile)
-            self._trainer = (shape, trainer)
+                # XLA compiles without Python's lock, so the trainer can be traced meanwhile.
+                self._pool.submit(self._sampler.prepare())
+            self._trainer = (shape, Trainer(model, self._optimiser, plan.batch, self.strategy))
         return self._trainer[1]
 
     def _train(self, pause: Callable[[bool], None]) -> None:

@@ -1,5 +1,6 @@
 """Samples of Y0 from a trained policy, on any grid, from one compiled program."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,8 +63,13 @@ class Sampler:
         self.reads_value = self._weighted or bool(equation.forward_reads & self.reads)
         self._run = Compiled(self._simulate)
 
-    def compile(self) -> None:
-        self(0, 1, span=(0, 0))
+    def prepare(self) -> Callable[[], Any]:
+        """Traces the program, and returns an empty run that will compile it."""
+        n, dtype = self.equation.n, self.equation.dtype
+        starts = np.zeros((self.batch, self.equation.d), dtype)
+        nothing = (np.zeros(8, np.int64), starts, np.zeros((2, n), dtype))
+        self._run.trace(*nothing)
+        return lambda: self._run(*nothing)
 
     def __call__(
         self,
