@@ -122,3 +122,5 @@ def test_opposite_trades_net_to_zero_and_no_default_risk_gives_no_cva():
     solution = fk.solve(fk.problems.cva(default_rate=0), 1e-2, max_paths=1e4, progress=False)
     assert solution.converged and (solution.y0[1:] == 0).all()
     assert solution.y0[0] == pytest.approx(10.4506, rel=1e-2)
+    z = solution.z(0, [100, 0, 0])[0, :, 0]
+    assert z[0] == pytest.approx(0.2 * 100 * stats.norm.cdf(0.35), rel=0.05) and not z[1:].any()

@@ -106,8 +106,8 @@ def stepwise(policy: Policy, scheme: Scheme, steered: bool) -> Callable[[], Outc
         following = tf.concat([fixed.y[batch:], last], 0)
         misses = tf.reshape(following - predicted, [steps, batch * equation.n])
         growth = _compounding(scheme, fixed) if steered and not tilted else 1
-        ahead = tf.constant(np.triu(np.ones((steps, steps)), 1), misses.dtype)
-        errors = misses + tf.stop_gradient(tf.matmul(ahead, misses * growth) / growth)
+        ahead = tf.cumsum(misses * growth, exclusive=True, reverse=True)
+        errors = misses + tf.stop_gradient(ahead / growth)
         y_std = policy.scales.y_std
         objective = mean_square(tf.math.divide_no_nan(tf.reshape(errors, [-1, equation.n]), y_std))
         if isinstance(equation, Adjoint) and equation.learns_control:
