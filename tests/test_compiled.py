@@ -2,9 +2,11 @@ import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import keras
 import numpy as np
 import tensorflow as tf
 
+import fbsde_keras as fk
 from fbsde_keras.compiled import PROGRAMS_KEPT, Compiled
 
 ONE = np.ones(2, "float32")
@@ -43,3 +45,19 @@ def test_captured_tensors_and_variables_are_read_at_each_call():
     assert function(ONE) == {"sum": 501}
     weight.assign(3 * ONE)
     assert function(ONE) == {"sum": 505}
+
+
+def test_coefficients_may_hold_keras_layers_and_loaded_models(tmp_path):
+    """g = 3x + 1 and b = 0.5, so Y0 = 2.5 and Z = 3."""
+    layer = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant(3))
+    layer.build([None, 1])
+    saved = tf.Module()
+    saved.drift = tf.Variable(0.5)
+    saved.at = tf.function(lambda x: saved.drift + 0 * x, [tf.TensorSpec([None, 1])])
+    tf.saved_model.save(saved, str(tmp_path))
+    loaded, shift = tf.saved_model.load(str(tmp_path)), tf.Variable(1.0, trainable=False)
+    problem = fk.FBSDE(0, 1, lambda s: loaded.at(s.x), 1, terminal=lambda x: layer(x) + shift)
+    solution = fk.solve(problem, 1e-2, progress=False)
+    assert solution.converged and abs(solution.y0 - 2.5) < 2 * solution.y0_error
+    np.testing.assert_allclose(solution.z(0.5, [0.2]), 3, rtol=0.05)
+    assert layer.kernel.numpy() == 3 and loaded.drift.numpy() == 0.5
