@@ -152,3 +152,15 @@ def test_a_driver_reads_r_at_a_mark_and_integrates_over_two_families():
     solution = fk.solve(problem, 1e-2, progress=False)
     assert_solved(problem, solution, 1e-2)
     np.testing.assert_allclose(solution.r(0.5, [0.2], [0.3, 1])[0, 0], [0.3, -0.4], rtol=0.05)
+
+
+def test_each_source_of_a_marked_family_has_its_own_r():
+    """For g = a . x, R_j(w) = a_j w and the hedge is a. The driver is then 0.1 (1 - 2)."""
+    a, jumps = np.array([1.0, -2.0]), fk.Jumps([2, 0.5], lambda s, w: w, stats.norm(0.1, 0.3))
+    problem = fk.FBSDE(
+        [0, 0], 1, jumps=jumps, driver=lambda s: total(s.r), terminal=lambda x: total(x * a)
+    )
+    solution = fk.solve(known(problem, lambda: -0.1), 1e-2, progress=False)
+    assert_solved(problem, solution, 1e-2)
+    np.testing.assert_allclose(solution.r(0.5, [0.2, 0], [0.3, -0.2])[0, 0], [0.3, 0.4], rtol=0.05)
+    np.testing.assert_allclose(solution.hedge(0.5, [0.2, 0])[0, 0], a, rtol=0.05)

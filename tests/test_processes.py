@@ -47,7 +47,7 @@ def test_the_article_layouts_export_gives_the_z_and_r_of_its_steps(tmp_path):
         found = loaded.policy(t, x)
         point, _ = model.policy.stepper(4)(step, None, x, found["y"])
         np.testing.assert_allclose(found["z"], point.z, atol=1e-6)
-        np.testing.assert_allclose(found["r"], point.r[0][..., 0], atol=1e-6)
+        np.testing.assert_allclose(found["r"], point.r[0][:, :, 0], atol=1e-6)
 
 
 def test_importing_changes_no_global_setting(python):
