@@ -38,8 +38,8 @@ class Noise:
     """The random numbers of a batch of paths, in named streams.
 
     `at` is a draw's place in its stream. A scalar gives [B, width]. A place for each number,
-    [B * width], gives them flat, which a loop should prefer: XLA doesn't vectorise a last axis of
-    about 3 to 15, and a normal then costs seven times as much.
+    [B * width], gives them flat, which a loop should prefer: XLA doesn't vectorise a last axis as
+    short as 5 or 10, and a normal then costs seven times as much.
     """
 
     def __init__(self, seed: Tensor, paths: Tensor, dtype: str) -> None:

@@ -33,7 +33,7 @@ class Optimiser:
         return [unbias * slot.step(g) for slot, g in zip(self._slots, gradients, strict=True)]
 
     def realign(self) -> None:
-        # Not NumPy's eigh: its BLAS threads spin afterwards, which halves the speed of training.
+        # Not NumPy's eigh: its BLAS threads spin afterwards, on the cores that XLA needs.
         with tf.device("CPU"):
             for slot in self._slots:
                 for covariance, basis in slot.sides.values():
