@@ -60,7 +60,8 @@ class Compiled:
 
 def captured(traced: Any) -> list[Tensor]:
     """The variables and constants that a traced function takes after its own arguments."""
-    variables = {id(variable.handle): variable for variable in traced.variables}
+    copies = tf.distribute.get_strategy().experimental_local_results
+    variables = {id(copy.handle): copy for each in traced.variables for copy in copies(each)}
     return [variables.get(id(value), value) for value in traced.captured_inputs]
 
 

@@ -4,11 +4,16 @@ import subprocess
 
 import numpy as np
 import pytest
+import tensorflow as tf
+
+import fbsde_keras as fk
 
 SOLVE = """
 problem = fk.problems.exponential_twin(1)
 solution = fk.solve(problem, strategy=strategy, directory=folder, progress=False)
-solution.export(folder + "-export")
+with strategy.scope():
+    solution.export(folder + "-export")
+    assert solution.simulate(2).x.shape[0] == 2
 weights = [strategy.experimental_local_results(w.value) for w in solution.model.trainable_weights]
 copies = [np.concatenate([np.ravel(part) for part in parts]) for parts in zip(*weights)]
 print(json.dumps({
@@ -70,3 +75,9 @@ def test_two_workers_on_loopback(python, solved, tmp_path):
     assert first == second
     assert_as_good_as_one(first, solved)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["run0", "run0-export"]
+
+
+def test_solve_inside_a_scope_says_where_the_strategy_goes():
+    strategy = tf.distribute.OneDeviceStrategy("CPU:0")
+    with strategy.scope(), pytest.raises(ValueError, match="outside the scope"):
+        fk.solve(fk.problems.jump_driver())

@@ -8,6 +8,11 @@ STRATEGIES = (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredS
 
 
 def check_strategy(strategy: Any) -> None:
+    if tf.distribute.has_strategy():
+        raise ValueError(
+            "solve can't run inside strategy.scope(), since only some of its variables are shared. "
+            "Call solve(problem, strategy=strategy) outside the scope, which it enters itself."
+        )
     if strategy is not None and not isinstance(strategy, STRATEGIES):
         raise TypeError(
             "strategy must be a tf.distribute.MirroredStrategy or MultiWorkerMirroredStrategy; "
