@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,10 @@ def export(policy: Policy, steps: int, path: Any, settings: dict[str, Any]) -> N
     staging = Path(tempfile.mkdtemp(prefix=".fbsde-export-", dir=target.parent))
     draft, earlier = staging / "new", staging / "earlier"
     try:
-        # A copy has plain variables, whatever strategy the model was trained under.
-        module, serving = _module(Endpoints(policy.copy(), steps))
+        # A copy has plain variables, if it is made on a thread that no strategy's scope reaches.
+        with ThreadPoolExecutor(1) as outside:
+            plain = outside.submit(policy.copy).result()
+        module, serving = _module(Endpoints(plain, steps))
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         try:
             with runtime.muted():
