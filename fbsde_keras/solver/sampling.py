@@ -65,9 +65,7 @@ class Sampler:
 
     def prepare(self) -> Callable[[], Any]:
         """Traces the program, and returns an empty run that will compile it."""
-        n, dtype = self.equation.n, self.equation.dtype
-        starts = np.zeros((self.batch, self.equation.d), dtype)
-        nothing = (np.zeros(8, np.int64), starts, np.zeros((2, n), dtype))
+        nothing = self._arguments(0, 1, span=(0, 0))
         self._run.trace(*nothing)
         return lambda: self._run(*nothing)
 
@@ -84,25 +82,25 @@ class Sampler:
 
         `errors` asks for the curvature, as `Sensitivity.curvature` defines it.
         """
-        equation = self.equation
-        numbers = np.array(
-            [
-                self.seed,
-                first_path,
-                steps,
-                refine,
-                *(span or (0, steps)),
-                x is None,
-                errors is not None,
-            ]
-        )
-        starts = np.zeros((self.batch, equation.d)) + (0 if x is None else x)
-        sizes = np.zeros((2, equation.n)) if errors is None else np.array(errors)
-        *values, fault = self._run(
-            numbers, starts.astype(equation.dtype), sizes.astype(equation.dtype)
-        )
+        *values, fault = self._run(*self._arguments(first_path, steps, refine, x, span, errors))
         jumps.check(fault)
         return Batch(*(value.astype(float) for value in values))
+
+    def _arguments(
+        self,
+        first_path: int,
+        steps: int,
+        refine: int = 1,
+        x: Array | None = None,
+        span: tuple[int, int] | None = None,
+        errors: tuple[Array, Array] | None = None,
+    ) -> tuple[Array, Array, Array]:
+        """Those of a call, packed for `_simulate`."""
+        equation, switches = self.equation, (x is None, errors is not None)
+        numbers = np.array([self.seed, first_path, steps, refine, *(span or (0, steps)), *switches])
+        starts = np.zeros((self.batch, equation.d)) + (0 if x is None else x)
+        sizes = np.zeros((2, equation.n)) if errors is None else np.array(errors)
+        return numbers, starts.astype(equation.dtype), sizes.astype(equation.dtype)
 
     def _simulate(self, numbers: Tensor, x: Tensor, errors: Tensor) -> tuple[Tensor, ...]:
         equation, policy, rows = self.equation, self.policy, self.equation.rows
