@@ -114,6 +114,7 @@ def test_training_recovers_from_a_blow_up():
     solution = fk.solve(problem, 0.1, progress=False)
     assert solution.model.steered and solution.converged
     assert abs(solution.y0 - problem.reference.y0) < solution.y0_error
+    assert_solved(problem, solution, 0.1)
 
 
 def test_a_value_that_compounds_is_not_taken_for_a_blow_up():
