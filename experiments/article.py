@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from tqdm.auto import tqdm
 
 from experiments import outputs
-from fbsde_keras.model.export import check_replaceable
+from fbsde_keras.serving.export import check_replaceable
 
 TABLE = {
     1: {"dimension": 2, "steps": 4, "paths": 2**12},

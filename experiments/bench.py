@@ -28,7 +28,7 @@ PARAMETERS = flags.DEFINE_string("parameters", "{}", "That problem's parameters,
 RTOL = flags.DEFINE_float("rtol", 1e-3, "Our tolerance in that comparison.")
 PAIRS = flags.DEFINE_integer("pairs", 3, "Runs on each side.", 1)
 ONLY = flags.DEFINE_enum(
-    "only", None, ["interfaces", "scaling", "memory"], "Writes just this table."
+    "only", None, ["interfaces", "curves", "scaling", "memory"], "Writes just this table."
 )
 
 PHASES = ("import", "set-up", "compilation", "training", "estimation")
@@ -115,6 +115,17 @@ def interfaces() -> str:
     )
 
 
+def curves() -> str:
+    def seconds(flat: bool, seed: int) -> float:
+        result = work("solve", "pillar_put", {"flat": flat}, seed=seed)
+        return sum(result["seconds"].values()) - result["seconds"]["import"]
+
+    turns = np.array([[seconds(flat, seed) for flat in (True, False)] for seed in range(5)])
+    flat, stepped = np.median(turns, 0)
+    row = [f"{flat:.1f}", f"{stepped:.1f}", f"{np.median(turns[:, 1] / turns[:, 0]):.2f}"]
+    return pages.table(["Flat curves (s)", "Seven pillars (s)", "Ratio"], [row])
+
+
 def scaling() -> str:
     rows = []
     for name in ("merton_basket", "exponential_twin"):
@@ -134,12 +145,15 @@ def memory() -> str:
             work("solve", "hjb", small, max_paths=n, **tight) for n in (1e4, 1e6)
         ],
         "2, then 20 solves": [work("repeat", "hjb", small, solves=n) for n in (2, 20)],
-        "5, then 20 solves of different problems": [
-            work("repeat", "hjb", small, solves=n, differ=True) for n in (5, 20)
+        "20, then 200 strikes of `merton_call`": [
+            work("repeat", "merton_call", {}, solves=n, vary="strike") for n in (20, 200)
+        ],
+        "10, then 30 dimensions, each compiled anew": [
+            work("repeat", "hjb", {}, solves=n, vary="d") for n in (10, 30)
         ],
     }
     rows = [[name, *(f"{result['GB']:.2f}" for result in pair)] for name, pair in pairs.items()]
-    return pages.table(["`hjb`, d = 2", "Less (GB)", "More (GB)"], rows)
+    return pages.table(["`hjb` at d = 2, unless named", "Less (GB)", "More (GB)"], rows)
 
 
 def compare() -> str:
@@ -181,7 +195,7 @@ def main(_: list[str]) -> None:
     if AGAINST.value:
         print(compare())
         return
-    for make in (interfaces, scaling, memory):
+    for make in (interfaces, curves, scaling, memory):
         if ONLY.value in (None, make.__name__):
             print(text := make(), flush=True)
             pages.replace("speed.md", make.__name__, text)

@@ -8,6 +8,7 @@ from keras import ops
 from scipy import stats
 
 import fbsde_keras as fk
+from experiments import curves
 from fbsde_keras import problems
 from fbsde_keras.problems.reference import known
 
@@ -102,6 +103,8 @@ LIBRARY = dict(
         ("call at 1", Case(lambda: option(1))),
         ("call at 10,000", Case(lambda: option(1e4))),
         ("digital call", Case(lambda: option(1, digital=True))),
+        ("put under seven pillars", Case(curves.pillar_put)),
+        ("call with one wild day", Case(curves.wild_day)),
     ]
 )
 

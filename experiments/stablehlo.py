@@ -1,9 +1,9 @@
-"""Runs the compiled training step under JAX, for machines that have a GPU but no TensorFlow.
+"""Runs compiled programs under JAX, for machines that have a GPU but no TensorFlow.
 
     python -m experiments.stablehlo write FOLDER     # needs TensorFlow
     python experiments/stablehlo.py run FOLDER       # needs only JAX and NumPy
 
-`write` saves each step as StableHLO, with its inputs and TensorFlow's outputs. `run` executes
+`write` saves each program as StableHLO, with its inputs and TensorFlow's outputs. `run` executes
 it on JAX's first device, compares the outputs and times it.
 """
 
@@ -18,36 +18,37 @@ ITERATIONS = 10
 TOLERANCE = 1e-2
 
 
-def steps() -> dict[str, tuple[Any, tuple]]:
-    """For exp2 and the 100-asset basket: ITERATIONS compiled steps, and their inputs."""
+def programs() -> dict[str, tuple[Any, tuple]]:
+    """ITERATIONS training steps, or one batch of an estimate; each with its inputs."""
     import fbsde_keras as fk
 
     # isort: split
     import keras
-    import tensorflow as tf
 
-    from fbsde_keras.compiled import Compiled
-    from fbsde_keras.solver.optimiser import Optimiser
-    from fbsde_keras.solver.training import Trainer
+    from experiments import curves
+    from fbsde_keras.estimate.sampling import ValueSampler
+    from fbsde_keras.train.batches import FRESH
+    from fbsde_keras.train.loop import Loop
+    from fbsde_keras.train.optimiser import Soap
+
+    def training(model: Any, optimizer: Any, batch: int) -> tuple[Any, tuple]:
+        loop = Loop(model, optimizer, ITERATIONS)
+        return loop.program, loop.arguments(np.full((ITERATIONS, batch), FRESH))
+
+    def estimate(problem: Any) -> tuple[Any, tuple]:
+        model = fk.solve(problem, 1e-2, progress=False).model
+        assert model is not None
+        sampler = ValueSampler(model.policy, 0, model.formulation.audited)
+        return sampler.program, sampler.arguments(0, model.timeline.grid(32))
 
     article = fk.DeepFBSDE(fk.problems.exponential(20), 16, "article", width=8)
-    article.compile(keras.optimizers.Adam(2e-3))
-    article.optimizer.build(article.trainable_weights)
-
-    def exp2(paths: Any) -> Any:
-        def body(index: Any, _: Any) -> Any:
-            return index + 1, article.train_step(paths[index])["loss"]
-
-        return tf.while_loop(lambda index, _: index < ITERATIONS, body, (0, 0.0))[1]
-
-    basket = fk.DeepFBSDE(fk.problems.merton_basket(100))
-    trainer = Trainer(basket, Optimiser(basket.trainable_weights), 128)
     return {
-        "exp2": (
-            Compiled(exp2).function,
-            (np.arange(ITERATIONS * 32).reshape(-1, 32),),
-        ),
-        "basket": (trainer.chunk.function, trainer.arguments([1e-3] * ITERATIONS)),
+        "exp2": training(article, keras.optimizers.Adam(2e-3), 32),
+        "basket": training(fk.DeepFBSDE(fk.problems.merton_basket(100)), Soap(1e-3), 128),
+        "pillars": training(fk.DeepFBSDE(curves.pillar_put()), Soap(1e-3), 256),
+        "control": training(fk.DeepFBSDE(fk.problems.lq_jumps(10), 32), Soap(1e-3), 128),
+        "basket_estimate": estimate(fk.problems.merton_basket(100)),
+        "pillars_estimate": estimate(curves.pillar_put()),
     }
 
 
@@ -58,15 +59,18 @@ def write(folder: Path) -> None:
     import tensorflow as tf
 
     folder.mkdir(parents=True, exist_ok=True)
-    for name, (function, arguments) in steps().items():
+    for name, (program, inputs) in programs().items():
+        groups = [inputs, program.numbers, [weight.numpy() for weight in program.weights]]
+        arguments = [[tf.constant(value) for value in group] for group in groups]
         with runtime.computing():
-            text = function.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
-            traced = function.get_concrete_function(*arguments)
+            text = program.function.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
+            traced = program.function.get_concrete_function(*arguments)
             # The program's trailing arguments are the captured variables; constants are folded in.
             held = [v.numpy() for v in compiled.captured(traced) if isinstance(v, tf.Variable)]
-            inputs = [*arguments, *held]
-            (folder / f"{name}.mlir").write_text(text)
-            np.savez(folder / f"{name}.npz", *inputs, losses=function(*arguments).numpy())
+            # The losses of training, or the start and the correction of each sample.
+            outputs = tf.nest.flatten(program.function(*arguments))[:2]
+        (folder / f"{name}.mlir").write_text(text)
+        np.savez(folder / f"{name}.npz", *tf.nest.flatten(groups), *held, outputs=outputs)
         print(f"{folder / name}.mlir")
 
 
@@ -78,18 +82,18 @@ def run(folder: Path) -> None:
     backend, device = jax.extend.backend.get_backend(), jax.devices()[0]
     for path in sorted(folder.glob("*.mlir")):
         stored = dict(np.load(path.with_suffix(".npz")))
-        expected = stored.pop("losses")
+        expected = stored.pop("outputs")
         program = backend.compile_and_load(path.read_text(), [device])
         seconds = []
         for _ in range(4):
             inputs = jax.block_until_ready([jax.device_put(v, device) for v in stored.values()])
             start = time.perf_counter()
-            losses = np.asarray(program.execute(inputs)[0])
+            found = np.array(program.execute(inputs)[: len(expected)])
             seconds.append(time.perf_counter() - start)
-        difference = np.abs(losses - expected).max() / np.abs(expected).max()
+        difference = np.abs(found - expected).max() / np.abs(expected).max()
         print(
-            f"{path.stem} on {device.device_kind}: {min(seconds) / ITERATIONS * 1e3:.2f} ms an "
-            f"iteration; the losses differ from TensorFlow's by {difference:.1e}"
+            f"{path.stem} on {device.device_kind}: {min(seconds) * 1e3:.1f} ms a call; "
+            f"its outputs differ from TensorFlow's by {difference:.1e}"
         )
         if not difference < TOLERANCE:
             raise SystemExit(f"{path.stem} doesn't agree with TensorFlow.")

@@ -11,13 +11,14 @@ import numpy as np
 from absl import app, flags
 
 import fbsde_keras as fk
-from experiments import cases, errors, pages
+from experiments import cases, curves, errors, pages
 
 CASES = cases.LIBRARY | cases.VARIANTS
 SEEDS = flags.DEFINE_list("seeds", "101,102,103", "Seeds for the library; variants take the first.")
 ONLY = flags.DEFINE_string(
     "only", None, "Solves the cases that match this pattern, and writes nothing."
 )
+KNOTS, KNOTS_INSIDE = 40, 36  # A 95% interval holds in fewer for one set of dates in twenty.
 FIELD_LIMITS = {"z": 0.05, "r": 0.05, "u": 0.02}
 
 
@@ -51,6 +52,14 @@ def measure(job: tuple[str, int]) -> dict[str, Any]:
         flush=True,
     )
     return row
+
+
+def moved_knot(job: tuple[int, int]) -> float:
+    """How many bars off a call is whose volatility steps on a random date; inf if unconverged."""
+    problem = curves.moved_knot(*job)
+    solution = fk.solve(problem, seed=sum(job), progress=False)
+    off = abs(solution.y0 - problem.reference.y0) / solution.y0_error
+    return off.item() if solution.converged else np.inf
 
 
 def summarise(name: str, runs: list[dict[str, Any]]) -> list[str]:
@@ -93,6 +102,8 @@ def main(_: list[str]) -> None:
     ]
     with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count() or 1)) as pool:
         runs = pool.map(measure, jobs, chunksize=1)
+        draws = range(KNOTS if re.search(ONLY.value or "", "moved knot") else 0)
+        knots = np.array(pool.map(moved_knot, [(draw, seeds[0]) for draw in draws]))
     header = [
         "Problem",
         "rtol",
@@ -114,15 +125,23 @@ def main(_: list[str]) -> None:
     )
     # A run counts once, as the share of its components that lie inside their bars.
     coverage = float(np.mean([np.mean(np.array(run["bars off"]) <= 1) for run in runs]))
-    farthest = max(max(run["bars off"]) for run in runs)
+    farthest = max((max(run["bars off"]) for run in runs), default=0)
     text = (
         f"{pages.table(header, ordered)}\n\nOver these {len(runs)} runs the true Y0 was inside the "
         f"error bar in {coverage:.0%}, and never more than {farthest:.1f} bars away."
     )
+    broken = broken_promises(runs, coverage)
+    if len(knots):
+        text += (
+            f"\n\nFor {KNOTS} calls whose volatility steps on a random date, it was inside in "
+            f"{(knots <= 1).sum()}, and never more than {knots.max():.1f} bars away."
+        )
+        if (knots <= 1).sum() < KNOTS_INSIDE or knots.max() > 3:
+            broken.append("the bars don't cover a moved knot")
     print(text)
     if ONLY.value is None:
         pages.replace("accuracy.md", "validate", text)
-    if broken := broken_promises(runs, coverage):
+    if broken:
         sys.exit("\n".join(broken))
 
 

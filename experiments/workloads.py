@@ -17,7 +17,7 @@ import numpy as np  # noqa: E402
 IMPORT = time.perf_counter() - START
 
 import fbsde_keras as fk  # noqa: E402
-from experiments import cases  # noqa: E402
+from experiments import cases, curves  # noqa: E402
 
 Maker = Callable[..., Any]
 
@@ -78,9 +78,11 @@ def saved_model(make: Maker, states: int = 100_000) -> dict[str, Any]:
     return {"seconds": {"set-up": writing, "compilation": loading, "estimation": calling}}
 
 
-def repeat(make: Maker, solves: int = 20, differ: bool = False) -> dict[str, Any]:
+def repeat(make: Maker, solves: int = 20, vary: str | None = None) -> dict[str, Any]:
+    """The same problem on new seeds, or with the parameter `vary` a little larger each time."""
     for seed in range(solves):
-        fk.solve(make(horizon=1 + differ * seed / 100), 1e-2, seed, progress=False)
+        value = 2 + seed if vary == "d" else 1 + seed / 500
+        fk.solve(make(**{vary: value} if vary else {}), 1e-2, seed, progress=False)
     return {}
 
 
@@ -88,7 +90,9 @@ def main() -> None:
     """Arguments: the work's name, the problem's, and as JSON its parameters and the options."""
     work, name = sys.argv[1:3]
     parameters, options = map(json.loads, sys.argv[3:5])
-    function = getattr(fk.problems, name, None) or getattr(cases, name)
+    function = (
+        getattr(fk.problems, name, None) or getattr(cases, name, None) or getattr(curves, name)
+    )
     result = globals()[work](functools.partial(function, **parameters), **options)
     print(json.dumps({**result, "seconds": {"import": IMPORT, **result.get("seconds", {})}}))
 

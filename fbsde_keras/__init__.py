@@ -6,14 +6,15 @@ from fbsde_keras import runtime  # noqa: F401
 # isort: split
 from fbsde_keras import problems
 from fbsde_keras.api import solve
-from fbsde_keras.equation.problem import FBSDE, Box, Control, Jumps
-from fbsde_keras.equation.state import State
 from fbsde_keras.errors import DivergenceError
 from fbsde_keras.files import VERSION as __version__  # noqa: F401
-from fbsde_keras.model.board import TensorBoard
-from fbsde_keras.model.deep_fbsde import DeepFBSDE
-from fbsde_keras.model.export import load
+from fbsde_keras.problem.interpolate import interpolate
+from fbsde_keras.problem.state import State
+from fbsde_keras.problem.statement import FBSDE, Box, Control, Jumps
 from fbsde_keras.results.solution import Solution
+from fbsde_keras.serving.export import load
+from fbsde_keras.train.board import TensorBoard
+from fbsde_keras.train.deep_fbsde import DeepFBSDE
 
 __all__ = [
     "FBSDE",
@@ -25,6 +26,7 @@ __all__ = [
     "Solution",
     "State",
     "TensorBoard",
+    "interpolate",
     "load",
     "problems",
     "solve",

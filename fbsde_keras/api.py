@@ -5,17 +5,21 @@ import dataclasses
 from typing import Any
 
 from fbsde_keras import runtime
-from fbsde_keras.equation.adjoint import equation_of
-from fbsde_keras.equation.problem import FBSDE, Control
 from fbsde_keras.errors import vector
-from fbsde_keras.model.board import TensorBoard
+from fbsde_keras.problem.statement import FBSDE, Control
 from fbsde_keras.results.solution import Solution
-from fbsde_keras.solver.directory import Directory
+from fbsde_keras.solver.answer import Answer
 from fbsde_keras.solver.monitor import Monitor
-from fbsde_keras.solver.plan import Plan, Settings
+from fbsde_keras.solver.plan import Plan
 from fbsde_keras.solver.replicas import check_in_step, check_strategy, is_chief
 from fbsde_keras.solver.run import Run
+from fbsde_keras.solver.settings import Settings
 from fbsde_keras.solver.stage import Stage
+from fbsde_keras.storage.directory import Directory
+from fbsde_keras.storage.resume import resume, settings_for
+from fbsde_keras.train.board import TensorBoard
+from fbsde_keras.train.memory import check_memory
+from fbsde_keras.train.survey import Survey, formulate, survey_of
 
 
 def solve(
@@ -40,7 +44,8 @@ def solve(
         seed: Fixes the result.
         steps: The training grid. Y0 is extrapolated to continuous time in any case.
         directory: Holds TensorBoard events, the settings and a checkpoint. A second call there
-            resumes. Without it nothing is written.
+            resumes, or goes on to a tighter tolerance or a larger budget. Without it nothing is
+            written.
         atol: An absolute error that is small enough, whatever `rtol` says.
         max_iterations: The budget for training.
         max_paths: The budget for the final estimate; by default, a few minutes' worth.
@@ -52,36 +57,47 @@ def solve(
     Raises:
         DivergenceError: Training blew up, and so did every safer attempt.
     """
-    settings = Settings(rtol, atol, seed, steps, max_iterations, max_paths, dtype)
     check_strategy(strategy)
+    replicas, chief = strategy.num_replicas_in_sync if strategy else 1, is_chief(strategy)
+    settings = Settings(rtol, atol, seed, steps, max_iterations, max_paths, dtype, replicas)
     reference = None if reference is None else vector("reference", reference)
-    chief = is_chief(strategy)
+    folder = None if directory is None else Directory(directory, chief)
+
+    def new_run(survey: Survey, settings: Settings, stage: Stage | None) -> Run:
+        stage = stage or Stage(Plan.first(survey, settings))
+        return Run(survey, settings, stage, monitor, strategy)
+
+    def pause(due: bool) -> None:
+        if folder and isinstance(found, Run):
+            folder.save(found, due or monitor.signal is not None)
+        monitor.check_signals()
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(runtime.computing())
         monitor = stack.enter_context(contextlib.closing(Monitor(progress and chief)))
         with monitor.timing("set-up"):
-            equation = equation_of(problem, dtype, settings.rtol)
-        settings.dtype = equation.dtype
-        recorded = dataclasses.asdict(settings)
-        recorded["replicas"] = strategy.num_replicas_in_sync if strategy else 1
-        folder, saved = None, None
-        if directory is not None:
-            folder = Directory(directory, equation, recorded, chief)
-            stack.enter_context(monitor.deferring_signals())
-            stack.enter_context(folder.claimed())
-            saved = folder.read()
-            monitor.board = TensorBoard(folder.path, reference, recorded) if chief else None
-        stage = saved[0] if saved else Stage(Plan.first(equation, settings))
-        check_in_step(strategy, stage.iterations)
-        run = Run(equation, settings, stage, monitor, strategy)
-        if saved:
-            run.restore(saved[1])
-
-        def pause(due: bool) -> None:
+            if folder:  # A Levy density's cut-off must be the one that a stored result used.
+                settings = settings_for(folder.read(), settings, folder)
+            formulation = formulate(problem, settings.dtype, settings.rtol)
+            check_memory(formulation.equation, settings.steps or 1, 1, 1)
+            survey = survey_of(formulation, settings.seed, settings.steps)
+            stored = None
             if folder:
-                folder.save(stage, run.variables, due or monitor.signal is not None)
-            monitor.check_signals()
-
-        if stage.verdict is None:
-            run.finish(pause)
-    return Solution(run.model, stage, recorded, monitor.seconds, chief)
+                stack.enter_context(monitor.deferring_signals())
+                stack.enter_context(folder.claimed())
+                stored = folder.read()  # Again, now that no other run can change it.
+                settings = settings_for(stored, settings, folder)
+            check_in_step(strategy, stored.stage.iterations if stored and stored.stage else 0)
+            found: Answer | Run = (
+                resume(stored, survey, settings, folder, new_run)
+                if folder and stored
+                else new_run(survey, settings, None)
+            )
+        recorded = dataclasses.asdict(settings)
+        if isinstance(found, Run):
+            if folder and chief:
+                monitor.board = TensorBoard(folder.path, reference, recorded)
+            found.finish(pause)
+    return Solution(
+        found.answer if isinstance(found, Run) else found, recorded, monitor.seconds, chief
+    )

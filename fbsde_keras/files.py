@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from fbsde_keras.errors import brief
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 
 
 class NewerFormat(ValueError):
@@ -33,13 +33,13 @@ def check_parent(path: Path) -> None:
         raise ValueError(f"Can't write {path}: {nearest} is not a folder that can be written to.")
 
 
-def header(version: int, settings: dict[str, Any]) -> dict[str, Any]:
+def versions() -> dict[str, str]:
     packages = {module.__name__: module.__version__ for module in (tf, keras, np, scipy)}
-    return {
-        "format": version,
-        "settings": settings,
-        "versions": {"fbsde_keras": VERSION, **packages},
-    }
+    return {"fbsde_keras": VERSION, **packages}
+
+
+def header(version: int, settings: dict[str, Any]) -> dict[str, Any]:
+    return {"format": version, "settings": settings, "versions": versions()}
 
 
 def check_format(path: Path, found: int, newest: int) -> None:

@@ -64,15 +64,24 @@ def computing() -> Iterator[None]:
     try:
         yield
     except tf.errors.InvalidArgumentError as error:
+        if "fixed tensor list size" in error.message:
+            raise ValueError(
+                "A coefficient has a loop of unknown length, which XLA can't differentiate. Write "
+                "it as a Python for loop, or give ops.while_loop its maximum_iterations."
+            ) from None
         found = re.search(r"unsupported operations.*?on XLA_\w+: (\w+)", error.message, re.DOTALL)
         if found is None:
             raise
-        raise ValueError(
-            f"A coefficient uses the operation {found[1]}, which XLA can't compile. "
-            "Write it with other keras.ops or tf functions."
-        ) from None
+        raise ValueError(not_compilable("A coefficient", found[1])) from None
     finally:
         tf.config.experimental.enable_tensor_float_32_execution(before)
+
+
+def not_compilable(name: str, operation: str) -> str:
+    return (
+        f"{name} uses the operation {operation}, which XLA can't compile. "
+        "Write it with other keras.ops or tf functions."
+    )
 
 
 def finite(value: Tensor) -> Tensor:

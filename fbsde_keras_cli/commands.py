@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import fbsde_keras as fk
-from fbsde_keras.model.export import check_replaceable
 from fbsde_keras.results.plots import check_figure_path
+from fbsde_keras.serving.export import check_replaceable
 
 PROBLEMS = (fk.FBSDE, fk.Control)
 

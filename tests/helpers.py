@@ -1,23 +1,39 @@
 import numpy as np
+import tensorflow as tf
 
 from experiments.errors import along_paths, relative_l2
 from fbsde_keras.compiled import Compiled
-from fbsde_keras.equation.adjoint import equation_of
-from fbsde_keras.equation.state import Point
-from fbsde_keras.scheme import jumps
-from fbsde_keras.scheme.euler import Scheme
+from fbsde_keras.simulate import jumps
+from fbsde_keras.simulate.euler import Moment, Scheme
+from fbsde_keras.simulate.rollout import trace_paths
+from fbsde_keras.simulate.timeline import Timeline
+from fbsde_keras.storage.directory import LOCK
+from fbsde_keras.train.survey import formulate
 
 
-def forward(problem, paths, steps, dtype="float32", refine=1):
+def equation_of(problem, dtype="float32", rtol=1e-3):
+    return formulate(problem, dtype, rtol).equation
+
+
+def forward(problem, paths, steps, dtype="float32", draws=1):
     """A decoupled problem's X_T [paths, d], and its increments, each [steps * paths, ...]."""
     equation = equation_of(problem, dtype)
+    grid = Timeline.uniform(equation.horizon, dtype).grid(steps).split(1, draws)
 
     def run(numbers):
-        return Scheme(equation, 0, numbers, steps, refine).paths(Point)
+        end = trace_paths(Scheme(equation, 0, numbers, grid.fixed()), Moment.at)
+        return end.x, end.records.increments, end.fault
 
-    end, _, increments, _ = Compiled(run)(np.arange(paths))
-    jumps.check(end.fault)
-    return end.x.astype(float), increments
+    x, increments, fault = Compiled(run, [*equation.data, grid.data])(np.arange(paths))
+    jumps.check(fault)
+    return x.astype(float), increments
+
+
+def traced_tensors(function, *arguments):
+    """Every tensor in a traced function, loops included."""
+    traced = tf.function(function, autograph=False).get_concrete_function(*arguments)
+    graphs = [traced.graph, *(each.graph for each in traced.graph._functions.values())]
+    return [output for graph in graphs for op in graph.get_operations() for output in op.outputs]
 
 
 def assert_mean(samples, expected, slack=0.0):
@@ -38,3 +54,15 @@ def assert_solved(problem, solution, rtol=1e-3):
     assert (miss <= np.minimum(2 * solution.y0_error, rtol * np.abs(exact.y0))).all(), solution
     for name, pair in along_paths(problem, solution).items():
         assert relative_l2(*pair) < (0.02 if name == "u" else 0.05), name
+
+
+def contents(folder):
+    """The bytes of each file in a run or an export, but for the lock."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != LOCK)
+    return {path: path.read_bytes() for path in files}
+
+
+def assert_right(solution, exact, slack=0.0):
+    """Converged, and within two bars, which is four standard errors. `slack` is the truth's own."""
+    assert solution.converged, solution
+    assert (np.abs(solution.y0 - exact) <= 2 * solution.y0_error + slack).all(), solution

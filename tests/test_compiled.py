@@ -4,20 +4,25 @@ from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import fbsde_keras as fk
+from fbsde_keras import runtime
 from fbsde_keras.compiled import PROGRAMS_KEPT, Compiled
+from fbsde_keras.data import Data
 
 ONE = np.ones(2, "float32")
 
 
 def accumulator(factor, start=0.0):
     total = tf.Variable(start * ONE)
-    return Compiled(lambda x: total.assign_add(factor * x) + 0, updates=True), total
+    return Compiled(lambda x: total.assign_add(factor * x) + 0), total
 
 
-def test_equal_graphs_share_a_program_but_not_their_variables_even_across_threads():
+@pytest.mark.parametrize("gpu", [False, True])
+def test_equal_graphs_share_a_program_but_not_their_variables_even_across_threads(gpu, monkeypatch):
+    monkeypatch.setattr(runtime, "on_gpu", lambda: gpu)
     pairs = [accumulator(2.0, start) for start in range(4)]
     for function, _ in pairs:
         function.trace(ONE)
@@ -25,6 +30,21 @@ def test_equal_graphs_share_a_program_but_not_their_variables_even_across_thread
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda pair: [pair[0](ONE) for _ in range(50)], pairs))
     assert [total.numpy()[0] for _, total in pairs] == [100, 101, 102, 103]
+
+
+def test_the_way_that_a_gpu_takes_copies_no_weight_to_the_host(monkeypatch):
+    monkeypatch.setattr(runtime, "on_gpu", lambda: True)
+    weight, factor = keras.Variable(ONE), Data(3, "float32")
+    reading = Compiled(lambda x: x * weight.value * factor.tensor, [factor], [weight])
+    updating, total = accumulator(5.0)
+    reading.trace(ONE), updating.trace(ONE)
+    fetched, tensor = [], type(tf.constant(ONE))
+    monkeypatch.setattr(
+        tensor, "numpy", lambda self, real=tensor.numpy: fetched.append(1) or real(self)
+    )
+    assert (reading(ONE)[0], updating(ONE)[0]) == (3, 5)
+    assert len(fetched) == 2  # The two outputs.
+    assert total.numpy()[0] == 5
 
 
 def test_an_old_program_is_freed_unless_it_is_still_in_use():

@@ -1,12 +1,11 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_solved
+from helpers import assert_solved, equation_of
 from keras import ops
 from scipy import stats
 
 import fbsde_keras as fk
-from fbsde_keras.equation.adjoint import equation_of
 from fbsde_keras.problems.reference import known
 
 

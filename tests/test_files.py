@@ -11,22 +11,22 @@ import filelock
 import numpy as np
 import pytest
 import tensorflow as tf
+from helpers import contents
 from keras import ops
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fbsde_keras as fk
-from fbsde_keras.model.export import MANIFEST
-from fbsde_keras.solver.directory import CHECKPOINT, LOCK, SETTINGS
+from fbsde_keras.serving.export import MANIFEST
+from fbsde_keras.storage.directory import CHECKPOINT, LOCK, SETTINGS
 
 pytestmark = pytest.mark.xdist_group("files")
-FIXTURES = Path(__file__).parent / "fixtures"
 
 # Saves at every chance, and slowly, so that many kills land inside a write.
 RESUMABLE = """
 import json, os, sys, time
 import fbsde_keras as fk
 from keras import ops
-from fbsde_keras.solver import directory
+from fbsde_keras.storage import directory
 directory.SECONDS_BETWEEN_SAVES = 0
 def slow(descriptor, sync=os.fsync):
     print("writing", flush=True)
@@ -42,14 +42,6 @@ print(json.dumps([solution.y0.tolist(), solution.y0_error.tolist(), solution.his
 
 def sine(scale=1.0, horizon=1):
     return fk.FBSDE(0.5, horizon, diffusion=1, terminal=lambda x: scale * ops.sin(x))
-
-
-def contents(folder):
-    return {
-        path: path.read_bytes()
-        for path in folder.rglob("*")
-        if path.is_file() and path.name != LOCK
-    }
 
 
 def iterations(folder):
@@ -120,20 +112,17 @@ def test_tensorboard_and_the_settings(run, export):
     tags = {"settings", "Training/loss", "Training/learning rate", "Y0/0"}
     assert tags <= set(training.Tags()["tensors"])
     assert tf.make_ndarray(reference.Tensors("Y0/0")[-1].tensor_proto) == pytest.approx(0.29)
-    for path in (run / SETTINGS, export / MANIFEST):
+    for path, version in ((run / SETTINGS, 2), (export / MANIFEST, 1)):
         header = json.loads(path.read_text())
-        assert (header["format"], header["settings"]["seed"], header["settings"]["rtol"]) == (
-            1,
-            0,
-            1e-2,
-        )
+        assert header["format"] == version
+        assert (header["settings"]["seed"], header["settings"]["rtol"]) == (0, 1e-2)
         assert {"fbsde_keras", "tensorflow", "keras"} <= set(header["versions"])
 
 
 @pytest.mark.parametrize(
     ("problem", "options", "message"),
     [
-        (sine(1.001), {}, "different problem, which differs in its coefficients"),
+        (sine(1 + 2e-7), {}, "different problem, which differs in its coefficients"),
         (sine(horizon=2), {}, "differs in its horizon"),
         (sine(), {"seed": 1}, "seed=0, and this one has seed=1"),
         (sine(), {"dtype": "float64"}, "dtype='float32'"),
@@ -159,8 +148,8 @@ def test_a_truncated_or_newer_checkpoint_is_refused(run):
         with pytest.raises(ValueError, match="truncated or damaged"):
             fk.solve(sine(), 1e-2, directory=run)
         assert path.stat().st_size == length
-    np.savez(path, **arrays | {"header": json.dumps({"format": 2})})
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    np.savez(path, **arrays | {"header": json.dumps({"format": 3})})
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         fk.solve(sine(), 1e-2, directory=run)
 
 
@@ -195,7 +184,7 @@ def test_a_full_disk_leaves_the_earlier_files_whole(python, run, export):
 import resource, signal, sys
 import fbsde_keras as fk
 from keras import ops
-from fbsde_keras.solver.directory import _replacing
+from fbsde_keras.storage.directory import _replacing
 solution = fk.solve(fk.FBSDE(0.5, 1, diffusion=1, terminal=ops.sin), 1e-2, directory="run")
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
@@ -213,15 +202,3 @@ except OSError as error:
     process = python("-c", script)
     assert ["too large" in line for line in process.out.splitlines()] == [True] * 2, process.err
     assert (contents(run), contents(export.parent)) == before
-
-
-def test_the_released_formats_still_open(tmp_path):
-    expected = json.loads((FIXTURES / "format-1" / "expected.json").read_text())
-    folder = shutil.copytree(FIXTURES / "format-1" / "run", tmp_path / "run")
-    solution = fk.solve(fk.problems.merton_call(), 1e-2, directory=folder)
-    assert set(solution.seconds) == {"set-up"}
-    loaded = fk.load(FIXTURES / "format-1" / "export")
-    np.testing.assert_allclose([solution.y0, loaded.y0()], [expected["y0"]] * 2, rtol=1e-6)
-    for name in "yzr":
-        found = getattr(solution, name)(0.5, [[1.1]]), loaded.policy(0.5, [[1.1]])[name]
-        np.testing.assert_allclose(found, [expected[name]] * 2, rtol=1e-4)

@@ -3,15 +3,15 @@
 import math
 import sys
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import forward
+from helpers import equation_of, forward
 from keras import ops
 from scipy import special, stats
 
 import fbsde_keras as fk
-from fbsde_keras.equation.adjoint import equation_of
 
 MATRIX = np.array([[0.1, 0.2, 0], [0, 0.3, 0.1], [0.2, 0, 0.1]])
 
@@ -67,6 +67,17 @@ MISTAKES = [
     (built(drift=lambda s: np.exp(s.x)), "NumPy, SciPy and math calls can't be compiled"),
     (built(drift=lambda s: special.erf(s.x)), "NumPy, SciPy and math calls"),
     (built(drift=lambda s: math.exp(s.t) * s.x), "NumPy, SciPy and math calls"),
+    (built(drift=lambda s: np.interp(s.t, [0, 1], [1, 2])), "fk.interpolate for np.interp"),
+    (built(drift=lambda s: s.x / s.x.shape[0]), "drift must treat each path by itself"),
+    (built(drift=lambda s: s.x * np.random.default_rng().normal()), "draw no random numbers"),
+    (built(drift=lambda s: keras.layers.Dense(3)(s.x)), "makes new weights on each call"),
+    (built(drift=lambda s: fk.interpolate([0, 1], [1, 2])(s.t, s.x)), "has 1 variables.*got 2"),
+    (lambda: fk.interpolate([0, 1], [1, 2, 3]), r"values must have the shape \[2\].*got \[3\]"),
+    (lambda: fk.interpolate([0, 1, 1], [1, 2, 3]), "points must all differ"),
+    (lambda: fk.interpolate([], []), "points must be a number or a flat, non-empty list"),
+    (lambda: fk.interpolate([0, 1], [1, np.nan]), "values must be finite"),
+    (lambda: fk.interpolate([0, 1], [1, 2], "cubic"), "method must be 'linear' or 'previous'"),
+    (jumping(lambda s: s.integrate(lambda w, r: r), 0.1), "rate can't call s.integrate"),
     (built(drift=lambda s: s.x.numpy()), "NumPy, SciPy and math calls"),
     (built(drift=lambda s: tf.numpy_function(np.sin, [s.x], s.x.dtype)), "NumPy, SciPy and math"),
     (built(drift=lambda s: s.x if s.t < 0.5 else -s.x), "Use ops.where"),

@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_mean, assert_solved, forward
+from helpers import assert_mean, assert_solved, equation_of, forward, traced_tensors
 from keras import ops
 from scipy import special, stats
 
 import fbsde_keras as fk
 from experiments.errors import relative_l2
-from fbsde_keras.equation.adjoint import equation_of
-from fbsde_keras.equation.marks import Basis, tabulate
+from fbsde_keras.problem.marks import Basis, tabulate
 from fbsde_keras.problems.jumps import proportional
 from fbsde_keras.problems.reference import known
 
@@ -112,9 +111,7 @@ def test_diagonal_families_build_no_matrix():
     own = fk.Jumps(np.full(d, 0.3), proportional, stats.norm(0, 0.1))
     crash = fk.Jumps(0.1, lambda s, w: -0.2 * s.x)
     model = fk.DeepFBSDE(fk.FBSDE(np.ones(d), 1, None, 0.2, [own, crash], None, total))
-    graph = tf.function(model.gradients, autograph=False).get_concrete_function(tf.range(5)).graph
-    graphs = [graph, *(function.graph for function in graph._functions.values())]
-    shapes = [o.shape for g in graphs for op in g.get_operations() for o in op.outputs]
+    shapes = [tensor.shape for tensor in traced_tensors(model.gradients, tf.range(5))]
     assert any(shape.rank and d in shape for shape in shapes)
     assert not any(shape.rank and list(shape).count(d) > 1 for shape in shapes)
 

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import forward
+from helpers import forward, traced_tensors
 from keras import ops
 
 import fbsde_keras as fk
@@ -58,15 +58,8 @@ def test_float64_is_float64_throughout():
     problem = fk.FBSDE(1 / 3, 0.1, 1e-12, driver=lambda s: 0.1 + 0 * s.y, terminal=lambda x: x)
     assert forward(problem, 1, 7, "float64")[0].item() == pytest.approx(1 / 3 + 1e-13, abs=1e-15)
     model = fk.DeepFBSDE(fk.problems.merton_call(), dtype="float64")
-    graph = tf.function(model.gradients, autograph=False).get_concrete_function(tf.range(5)).graph
-    graphs = [graph, *(function.graph for function in graph._functions.values())]
-    assert not [
-        o
-        for g in graphs
-        for op in g.get_operations()
-        for o in op.outputs
-        if o.dtype == tf.float32 and o.shape != [0]
-    ]
+    tensors = traced_tensors(model.gradients, tf.range(5))
+    assert not [each for each in tensors if each.dtype == tf.float32 and each.shape != [0]]
     solution = fk.solve(problem, rtol=1e-9, dtype="float64", max_iterations=300, progress=False)
     assert solution.y0[0] == pytest.approx(1 / 3 + 0.01 + 1e-13, abs=1e-14)
     assert solution.y(0.05, [0.3]).dtype == np.float64
@@ -79,7 +72,7 @@ def test_the_program_is_all_xla_at_full_precision_and_does_not_grow_with_the_ste
         model = fk.DeepFBSDE(fk.problems.exponential_twin(), steps, layout)
         function = Compiled(model.gradients).function
         with runtime.computing():
-            text = function.experimental_get_compiler_ir(tf.range(8), 0)(stage="stablehlo")
+            text = function.experimental_get_compiler_ir([tf.range(8)], [], [])(stage="stablehlo")
         products = [line for line in text.splitlines() if "stablehlo.dot" in line]
         assert products and all("HIGHEST" in line for line in products)
         assert "custom_call" not in text and "stablehlo.send" not in text
@@ -93,7 +86,7 @@ def test_a_wider_policy_can_inherit_the_same_function():
         weight.assign_add(np.random.default_rng(0).normal(size=weight.shape) / 3)
     wide.inherit(narrow)
     t, x = tf.fill([3, 1], 0.4), tf.random.stateless_normal([3, 4], [1, 2])
-    for a, b in zip(*(tf.nest.flatten(p.point(t, x)) for p in (narrow, wide)), strict=True):
+    for a, b in zip(*(tf.nest.flatten(p.point(t, x)[:6]) for p in (narrow, wide)), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
 
 

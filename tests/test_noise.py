@@ -4,7 +4,8 @@ from helpers import assert_mean, forward
 from scipy import stats
 
 import fbsde_keras as fk
-from fbsde_keras.scheme.noise import Noise, alias_table
+from fbsde_keras.problem.marks import alias_table
+from fbsde_keras.simulate.noise import Noise
 
 
 def identity(x):

@@ -1,13 +1,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_mean
+from helpers import assert_mean, equation_of
 from keras import ops
 from scipy import stats
 
 import fbsde_keras as fk
 from experiments import cases
-from fbsde_keras.equation.adjoint import equation_of
 from fbsde_keras.problems.formulas import Merton
 from fbsde_keras.results.hedging import least_variance
 

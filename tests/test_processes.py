@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import fbsde_keras as fk
+from fbsde_keras.simulate.euler import Moment
 from fbsde_keras_cli.main import main
 
 NOISE = re.compile(r"^[IWE]0000|absl::|WARNING|oneDNN|cuInit", re.MULTILINE)
@@ -45,7 +46,7 @@ def test_the_article_layouts_export_gives_the_z_and_r_of_its_steps(tmp_path):
     for step, t in enumerate([0, 0.25, 0.5, 0.75]):
         x = np.float32([[1, 1.2], [0.9, 1]])
         found = loaded.policy(t, x)
-        point, _ = model.policy.stepper(4)(step, None, x, found["y"])
+        point = model.policy.stepper()(Moment(step, None, None), x, found["y"]).point
         np.testing.assert_allclose(found["z"], point.z, atol=1e-6)
         np.testing.assert_allclose(found["r"], point.r[0][:, :, 0], atol=1e-6)
 

@@ -11,6 +11,7 @@ from scipy import stats
 
 import fbsde_keras as fk
 from fbsde_keras.compiled import Compiled
+from fbsde_keras.simulate.rollout import trace_paths
 
 MARKS = {
     "none": None,
@@ -59,8 +60,8 @@ def assert_martingale(model):
     """Without a driver, Y_T - Y0 is all martingale."""
 
     def gain(paths):
-        end = model._scheme(paths).paths(model.policy.point)[0]
-        return model.equation.terminal(end.x) - model.call(paths) - model.y0
+        end = trace_paths(model._scheme(paths), model.policy.for_dynamics)
+        return end.payoff - model.call(paths) - model.y0
 
     gains = Compiled(gain)(np.arange(40_000))
     assert (gains.std(0) > 1e-3).all()

@@ -81,3 +81,19 @@ def test_solve_inside_a_scope_says_where_the_strategy_goes():
     strategy = tf.distribute.OneDeviceStrategy("CPU:0")
     with strategy.scope(), pytest.raises(ValueError, match="outside the scope"):
         fk.solve(fk.problems.jump_driver())
+
+
+def test_fit_on_two_replicas_takes_the_step_that_one_device_would(python):
+    script = """
+import keras
+def fitted():
+    model = fk.DeepFBSDE(fk.problems.jump_driver(), 4, width=4)
+    model.compile(keras.optimizers.SGD(0.01), jit_compile=False)
+    model.fit(batch_size=32, steps_per_epoch=3, verbose=0)
+    return np.concatenate([np.ravel(weight) for weight in model.get_weights()])
+alone = fitted()
+with strategy.scope():
+    np.testing.assert_allclose(fitted(), alone, rtol=1e-4, atol=1e-6)
+"""
+    process = python("-c", IMPORTS + MIRRORED + script)
+    assert process.returncode == 0, process.err

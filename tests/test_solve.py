@@ -6,7 +6,6 @@ from keras import ops
 import fbsde_keras as fk
 from experiments import cases
 from fbsde_keras.problems.reference import known
-from fbsde_keras.solver.ladder import Ladder
 
 
 @pytest.mark.parametrize(
@@ -112,7 +111,7 @@ def test_too_few_paths_are_named_as_the_limit():
 def test_training_recovers_from_a_blow_up():
     problem = fk.problems.long_horizon()
     solution = fk.solve(problem, 0.1, progress=False)
-    assert solution.model.steered and solution.converged
+    assert solution.model.stabilised and solution.converged
     assert abs(solution.y0 - problem.reference.y0) < solution.y0_error
     assert_solved(problem, solution, 0.1)
 
@@ -130,15 +129,3 @@ def test_a_solution_that_explodes_raises():
     problem = fk.FBSDE(0, 1, driver=lambda s: s.y**2, terminal=2)
     with pytest.raises(fk.DivergenceError):
         fk.solve(problem, progress=False)
-
-
-def test_the_ladder_removes_first_order_bias_and_covers_the_rest():
-    def sample(first, steps, refine):
-        noise = np.random.default_rng(first).normal(size=(1000, 1))
-        return 1 + 1 / steps + 3 / steps**2 + 1e-4 * noise
-
-    ladder = Ladder(sample, 1000, 0, 8, map)
-    ladder.add(4000)
-    estimate = ladder.estimate(np.zeros(1))
-    assert estimate.value == pytest.approx(1 - 3 / 512, abs=1e-5)
-    assert estimate.error == pytest.approx(6 / 512, rel=1e-3)

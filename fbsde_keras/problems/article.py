@@ -3,8 +3,8 @@
 import numpy as np
 from keras import ops
 
-from fbsde_keras.equation.problem import FBSDE, Jumps
 from fbsde_keras.errors import Array, whole
+from fbsde_keras.problem.statement import FBSDE, Jumps
 from fbsde_keras.problems.reference import diagonal, known, total
 
 

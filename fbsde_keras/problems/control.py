@@ -6,8 +6,8 @@ import numpy as np
 from keras import ops
 from scipy import integrate, optimize
 
-from fbsde_keras.equation.problem import FBSDE, Control, Jumps
 from fbsde_keras.errors import Array, whole
+from fbsde_keras.problem.statement import FBSDE, Control, Jumps
 from fbsde_keras.problems.reference import diagonal, known, total
 
 

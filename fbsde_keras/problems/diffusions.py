@@ -6,8 +6,8 @@ import numpy as np
 from keras import ops
 from scipy import integrate, sparse, special, stats
 
-from fbsde_keras.equation.problem import FBSDE
 from fbsde_keras.errors import Array, positive, whole
+from fbsde_keras.problem.statement import FBSDE
 from fbsde_keras.problems.reference import known, total
 
 

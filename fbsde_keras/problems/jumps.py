@@ -7,8 +7,8 @@ import numpy as np
 from keras import ops
 from scipy import integrate, special, stats
 
-from fbsde_keras.equation.problem import FBSDE, Jumps
 from fbsde_keras.errors import Array, positive, whole
+from fbsde_keras.problem.statement import FBSDE, Jumps
 from fbsde_keras.problems.formulas import Merton, levy_call
 from fbsde_keras.problems.reference import known
 

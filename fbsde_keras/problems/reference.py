@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 from keras import ops
 
-from fbsde_keras.equation.problem import Box, Problem
 from fbsde_keras.errors import Array
+from fbsde_keras.problem.statement import Box, Problem
 
 P = TypeVar("P", bound=Problem)
 Field = Callable[..., Array] | None

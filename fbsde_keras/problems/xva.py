@@ -8,8 +8,8 @@ import numpy as np
 from keras import ops
 from scipy import integrate
 
-from fbsde_keras.equation.problem import FBSDE, Jumps
 from fbsde_keras.errors import Array, brief, finite_array, positive, vector, whole
+from fbsde_keras.problem.statement import FBSDE, Jumps
 from fbsde_keras.problems.formulas import Merton
 from fbsde_keras.problems.reference import known
 

@@ -6,16 +6,17 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras.compiled import Compiled
-from fbsde_keras.equation.layout import Loading, solve_psd
-from fbsde_keras.equation.state import Point
-from fbsde_keras.equation.system import Equation
-from fbsde_keras.errors import Array, brief, vector, whole
-from fbsde_keras.model.deep_fbsde import MOST_STEPS
-from fbsde_keras.model.endpoints import Endpoints
+from fbsde_keras.errors import Array, brief, vector
+from fbsde_keras.problem.equation import Equation
+from fbsde_keras.problem.layout import Loading, solve_psd
+from fbsde_keras.problem.state import Point
 from fbsde_keras.results.paths import gather
 from fbsde_keras.runtime import Tensor
-from fbsde_keras.scheme.euler import Scheme
-from fbsde_keras.scheme.noise import SIMULATION
+from fbsde_keras.serving.endpoints import Endpoints
+from fbsde_keras.simulate.euler import Moment, Scheme
+from fbsde_keras.simulate.grid import Grid, Steps
+from fbsde_keras.simulate.noise import SIMULATION
+from fbsde_keras.simulate.rollout import Choice, Step, rollout
 
 
 class Backtest(NamedTuple):
@@ -45,15 +46,13 @@ def least_variance(equation: Equation, point: Point, traded: list[int]) -> Tenso
     noises = [(equation.diffusion(point), point.z)] if equation.m else []
     for family, r in zip(equation.families, point.r, strict=True):
         root = tf.sqrt(family.rate(point))
-        # Combinations of the nodes that are orthonormal under the law of the marks.
-        mixing = np.linalg.cholesky(
-            (family.interpolation.T * family.law.weights) @ family.interpolation
-        )
         sizes = family.node_sizes(point)
-        for column, row in zip(mixing.T, np.linalg.solve(mixing, family.projection), strict=True):
-            values = sum(float(a) * size.values for a, size in zip(column, sizes, strict=True))
+        for column, row in family.orthonormal_nodes:
+            values = sum(
+                a * s.values for a, s in zip(tf.unstack(column.tensor), sizes, strict=True)
+            )
             loading = Loading(values * (root if sizes[0].diagonal else root[:, None]))
-            noises.append((loading, tf.reduce_sum(r * row[:, None], 2) * root[:, None]))
+            noises.append((loading, tf.reduce_sum(r * row.tensor, 2) * root[:, None]))
     mask = np.isin(np.arange(equation.d), traded).astype(equation.dtype)
     if not noises:
         return tf.zeros([point.x.shape[0], rows.n, equation.d], equation.dtype)
@@ -69,35 +68,43 @@ def least_variance(equation: Equation, point: Point, traded: list[int]) -> Tenso
 
 
 def backtest(
-    endpoints: Endpoints, traded: list[int], paths: int, seed: int, steps: int
+    endpoints: Endpoints, traded: list[int], paths: int, seed: int, grid: Grid
 ) -> Backtest:
     """Wealth starts at Y0, is financed as the driver says, and gains holdings . (dX - drift dt)."""
     equation, policy = endpoints.equation, endpoints.policy
-    steps = whole("steps", steps, 1, MOST_STEPS)
     mask = np.isin(np.arange(equation.d), traded)
 
-    def run(numbers: Tensor, seed: Tensor) -> dict[str, Tensor]:
-        scheme = Scheme(equation, seed, SIMULATION + numbers, steps)
+    def run(numbers: Tensor, seed: Tensor, *fed: Tensor) -> dict[str, Tensor]:
+        scheme = Scheme(equation, seed, SIMULATION + numbers, Steps(*fed))
 
-        def body(step: Tensor, carry: Any) -> Any:
-            walker, accounts = carry
-            point = policy.point(scheme.time(step), walker.x)
-            delta = endpoints.gradient(point.t, point.x)["gradient"] * mask
-            after, _ = scheme.forward(walker, point, step)
-            gain = (after.x - walker.x - equation.mean_drift(point) * scheme.dt)[:, None]
+        def choose(moment: Moment, x: Tensor, _: Any) -> Choice:
+            return policy.choice(moment, x)
+
+        def observe(step: Step, accounts: list[Tensor]) -> list[Tensor]:
+            point, dt = step.choice.point, step.moment.dt
+            delta = endpoints.gradient(step.moment.t, point.x)["gradient"] * mask
+            gain = (step.x_after - point.x - equation.mean_drift(point) * dt)[:, None]
             holdings = least_variance(equation, point, traded), delta, tf.zeros_like(delta)
-            return after, [
+            return [
                 wealth
-                - equation.driver(point._replace(y=wealth)) * scheme.dt
+                - equation.driver(point._replace(y=wealth)) * dt
                 + tf.reduce_sum(held * gain, 2)
                 for wealth, held in zip(accounts, holdings, strict=True)
             ]
 
         price = tf.tile(policy.y0[None], [scheme.batch, 1])
-        end, accounts = scheme.run(body, (scheme.start(equation.x0), [price] * 3))
-        left = [wealth - equation.terminal(end.x) for wealth in accounts]
+        end = rollout(scheme, choose, observe, [price] * 3, x0=equation.start.tensor)
+        left = [wealth - end.payoff for wealth in end.state]
         return {**dict(zip(Backtest._fields, left, strict=True)), "fault": end.fault}
 
+    program, floats = Compiled(run, equation.data, policy.weights), 3 * equation.n
     return Backtest(
-        **gather(Compiled(run), paths, seed, endpoints.chunk, 3 * equation.n, equation.dtype)
+        **gather(
+            lambda *both: program(*both, *grid.fed),
+            paths,
+            seed,
+            endpoints.chunk,
+            floats,
+            equation.dtype,
+        )
     )

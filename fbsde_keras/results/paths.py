@@ -9,12 +9,13 @@ import tensorflow as tf
 from fbsde_keras import runtime
 from fbsde_keras.compiled import Compiled
 from fbsde_keras.errors import Array, brief, vector, whole
-from fbsde_keras.model.deep_fbsde import MOST_BYTES
-from fbsde_keras.model.endpoints import Endpoints
 from fbsde_keras.runtime import Tensor
-from fbsde_keras.scheme import jumps
-from fbsde_keras.scheme.euler import Scheme
-from fbsde_keras.scheme.noise import SIMULATION
+from fbsde_keras.serving.endpoints import Endpoints
+from fbsde_keras.simulate import jumps
+from fbsde_keras.simulate.euler import Scheme
+from fbsde_keras.simulate.noise import SIMULATION
+from fbsde_keras.simulate.rollout import trace_paths
+from fbsde_keras.train.memory import MOST_BYTES
 
 
 class Paths(NamedTuple):
@@ -74,7 +75,7 @@ def gather(
 
 
 def simulate(endpoints: Endpoints, paths: int, seed: int, x0: Array) -> Paths:
-    equation, steps = endpoints.equation, endpoints.steps
+    equation, steps = endpoints.equation, endpoints.grid.steps
     floats = (steps + 1) * (
         equation.d + equation.controls + equation.n * (1 + equation.m + equation.l)
     )
@@ -83,29 +84,34 @@ def simulate(endpoints: Endpoints, paths: int, seed: int, x0: Array) -> Paths:
         return endpoints.compiled_simulate(numbers, seed, x0.astype(equation.dtype))
 
     found = gather(run, paths, seed, endpoints.chunk, floats, equation.dtype)
-    return Paths(np.linspace(0, equation.horizon, steps + 1), **found)
+    return Paths(endpoints.grid.nodes, **found)
 
 
 def exposure(endpoints: Endpoints, paths: int, seed: int, quantiles: Any, x0: Array) -> Exposure:
-    equation, policy, steps = endpoints.equation, endpoints.policy, endpoints.steps
+    equation, policy, steps = endpoints.equation, endpoints.policy, endpoints.grid.steps
     levels = vector("quantiles", quantiles)
     if ((levels < 0) | (levels > 1)).any():
         raise ValueError(f"quantiles must be fractions in [0, 1]; got {brief(quantiles)}.")
 
-    def run(numbers: Tensor, seed: Tensor) -> dict[str, Tensor]:
-        scheme = Scheme(equation, seed, SIMULATION + numbers, steps)
-        end, x, *_ = scheme.paths(lambda t, x: policy.point(t, x, equation.forward_reads), x0=x0)
-        y = tf.concat([policy.value(scheme.times(), x, steps), equation.terminal(end.x)], 0)
+    def run(numbers: Tensor, seed: Tensor, x0: Tensor) -> dict[str, Tensor]:
+        scheme = Scheme(equation, seed, SIMULATION + numbers, endpoints.grid.fixed())
+        end = trace_paths(scheme, policy.for_dynamics, x0=x0)
+        y = tf.concat([policy.value(scheme.moments().t, end.records.x, steps), end.payoff], 0)
         return {
             "y": tf.transpose(tf.reshape(y, [steps + 1, -1, equation.n]), [1, 0, 2]),
             "fault": end.fault,
         }
 
     floats = (steps + 1) * equation.n
-    y = gather(Compiled(run), paths, seed, endpoints.chunk, floats, equation.dtype)["y"]
+    program, start = (
+        Compiled(run, [*equation.data, endpoints.grid.data], policy.weights),
+        x0.astype(equation.dtype),
+    )
+    y = gather(
+        lambda *both: program(*both, start), paths, seed, endpoints.chunk, floats, equation.dtype
+    )["y"]
     positive, negative = (part(y, 0).mean(0, dtype=float) for part in (np.maximum, np.minimum))
-    t = np.linspace(0, equation.horizon, steps + 1)
-    return Exposure(t, positive, negative, np.quantile(y, levels, 0))
+    return Exposure(endpoints.grid.nodes, positive, negative, np.quantile(y, levels, 0))
 
 
 def _chunks(run: Any, paths: int, seed: int, chunk: int) -> Iterator[tuple[int, dict[str, Array]]]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from fbsde_keras import files
 from fbsde_keras.errors import Array
+from fbsde_keras.estimate.ladder import Estimate
 from fbsde_keras.results.paths import Paths
-from fbsde_keras.solver.ladder import Estimate
 
 SHOWN_PATHS, SHOWN_COMPONENTS = 12, 4
 

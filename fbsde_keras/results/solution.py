@@ -8,17 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras import runtime
-from fbsde_keras.equation.adjoint import Adjoint
-from fbsde_keras.errors import Array, brief, finite_array
-from fbsde_keras.model.deep_fbsde import DeepFBSDE
-from fbsde_keras.model.endpoints import Endpoints
-from fbsde_keras.model.export import export
+from fbsde_keras.errors import Array, brief, finite_array, whole
+from fbsde_keras.estimate.ladder import Ladder
+from fbsde_keras.formulation.control import ControlFormulation
 from fbsde_keras.results import hedging, plots
 from fbsde_keras.results.paths import Exposure, Paths, exposure, simulate
-from fbsde_keras.scheme.noise import SCORE
-from fbsde_keras.solver.ladder import Ladder
-from fbsde_keras.solver.objective import Scorer
-from fbsde_keras.solver.stage import Stage
+from fbsde_keras.serving.endpoints import Endpoints
+from fbsde_keras.serving.export import export
+from fbsde_keras.simulate.grid import MOST_STEPS
+from fbsde_keras.simulate.noise import SCORE
+from fbsde_keras.solver.answer import Answer
 
 
 class Score(NamedTuple):
@@ -41,29 +40,24 @@ class Solution:
         converged: Whether the tolerance was met and every check passed.
         limits: If not, a sentence for each cause.
         objective, objective_error: For a `Control`, the learned policy's expected reward.
-        model: The trained `DeepFBSDE`.
+        model: The trained `DeepFBSDE`; None for a stored run whose blocks this release lacks.
         history: Lists of "iteration", "loss", "y0" and "learning_rate".
         seconds: The time that this call spent in each phase.
     """
 
     def __init__(
-        self,
-        model: DeepFBSDE,
-        stage: Stage,
-        settings: dict[str, Any],
-        seconds: dict[str, float],
-        chief: bool,
+        self, answer: Answer, settings: dict[str, Any], seconds: dict[str, float], chief: bool
     ) -> None:
-        assert stage.verdict is not None
-        self._y0, self._objective, self.limits = stage.verdict
+        self._y0, self._objective, self.limits = answer.verdict
         self.y0, self.y0_error = self._y0.value, self._y0.error
         self.converged = not self.limits
         self.objective = self._objective and float(self._objective.value[0])
         self.objective_error = self._objective and float(self._objective.error[0])
-        self.model, self.history, self.seconds = model, stage.history, dict(seconds)
-        self._iterations, self._settings, self._chief = stage.iterations, settings, chief
-        self._equation = model.equation
-        self._endpoints = Endpoints(model.policy, model.steps)
+        self.model, self.history, self.seconds = answer.model, answer.history, dict(seconds)
+        self._answer, self._settings, self._chief = answer, settings, chief
+        # A copy, so that training `model` further can't part the functions from their verdict.
+        self._policy, self._equation = answer.policy.copy(), answer.policy.equation
+        self._endpoints = Endpoints(self._policy, answer.grid)
         self._traced: dict[str, Any] = {}
 
     def y(self, t: Any, x: Any) -> Array:
@@ -104,7 +98,7 @@ class Solution:
         chosen = hedging.components(self._equation, traded)
 
         def holdings(t: Any, x: Any) -> dict[str, Any]:
-            point = self.model.policy.point(t, x, groups=None)
+            point = self._policy.point(t, x, groups=None)
             return {"hedge": hedging.least_variance(self._equation, point, chosen)}
 
         return self._call(f"hedge {chosen}", holdings, *self._states(t, x))
@@ -118,7 +112,8 @@ class Solution:
     ) -> hedging.Backtest:
         """What is left at the horizon, on each path, after selling at Y0 and trading `traded`."""
         chosen = hedging.components(self._equation, traded)
-        return hedging.backtest(self._endpoints, chosen, paths, seed, steps)
+        grid = self._answer.timeline.grid(whole("steps", steps, 1, MOST_STEPS))
+        return hedging.backtest(self._endpoints, chosen, paths, seed, grid)
 
     def simulate(self, paths: int = 1000, seed: int = 0, x0: Any = None) -> Paths:
         """Fresh paths on the model's grid, from `x0` or else the problem's own start."""
@@ -132,18 +127,15 @@ class Solution:
 
     def score(self, policy: Any) -> Score:
         """Scores your own policy, a constant or a function of `s`, on the objective's paths."""
-        equation, objective = self._control("score"), self._objective
+        control, objective, seed = self._control("score"), self._objective, self._settings["seed"]
         assert objective is not None
-        seed = self.model.seed
-        ours, theirs = (
-            Scorer(self.model.policy, seed, rival) for rival in (None, equation.rival(policy))
-        )
+        ours, theirs = control.scorer(self._policy, seed), control.rival(self._policy, seed, policy)
 
-        def both(*job: int) -> Array:
+        def both(*job: Any) -> Array:
             rival = theirs(*job)
             return np.hstack([rival, ours(*job) - rival])
 
-        ladder = Ladder(both, ours.batch, SCORE, objective.steps // 4, map)
+        ladder = Ladder(both, ours.batch, SCORE, self._answer.timeline, objective.steps // 4, map)
         with runtime.computing():
             ladder.add(objective.paths)
         found = ladder.estimate(objective.other)
@@ -158,14 +150,18 @@ class Solution:
     def export(self, path: Any) -> None:
         """Writes the SavedModel. Among several workers, only the chief writes."""
         if self._chief:
-            export(self.model.policy, self.model.steps, path, {**self._settings, **self.summary()})
+            export(self._policy, self._answer.grid, path, {**self._settings, **self.summary()})
 
     def summary(self) -> dict[str, Any]:
         """The result and its cost, as plain values fit for JSON."""
         summary = {"y0": self.y0.tolist(), "y0_error": self.y0_error.tolist()}
         if self._objective:
             summary |= {"objective": self.objective, "objective_error": self.objective_error}  # type: ignore[dict-item]
-        cost = {"iterations": self._iterations, "paths": self._y0.paths, "seconds": self.seconds}
+        cost = {
+            "iterations": self._answer.iterations,
+            "paths": self._y0.paths,
+            "seconds": self.seconds,
+        }
         return {**summary, "converged": self.converged, "limits": self.limits, **cost}
 
     def __repr__(self) -> str:
@@ -186,16 +182,16 @@ class Solution:
         rows += [("", limit) for limit in self.limits]
         cost = (
             f"{sum(self.seconds.values()):.1f} s on {'GPU' if runtime.on_gpu() else 'CPU'}: "
-            f"{self._iterations:,} iterations at {self.model.steps} steps, "
+            f"{self._answer.iterations:,} iterations at {self._answer.grid.steps} steps, "
             f"then {self._y0.paths:,} paths at up to {self._y0.steps}"
         )
         width = max(len(label) for label, _ in rows)
         return "\n".join(f"{label:<{width}}  {text}" for label, text in [*rows, ("cost", cost)])
 
-    def _control(self, method: str) -> Adjoint:
-        if not isinstance(self._equation, Adjoint):
+    def _control(self, method: str) -> ControlFormulation:
+        if not isinstance(self._answer.formulation, ControlFormulation):
             raise TypeError(f"solution.{method} needs an fk.Control; this solves an fk.FBSDE.")
-        return self._equation
+        return self._answer.formulation
 
     def _start(self, x0: Any) -> Array:
         if x0 is None:

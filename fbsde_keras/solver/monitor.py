@@ -10,7 +10,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from fbsde_keras.model.board import TensorBoard
+from fbsde_keras.train.board import TensorBoard
 
 
 class Stopped(BaseException):
@@ -18,9 +18,11 @@ class Stopped(BaseException):
 
 
 class Monitor:
-    """Attributes:
-    seconds: The time spent in each phase.
-    board: Where to log, if anywhere.
+    """The outside world of one solve.
+
+    Attributes:
+        seconds: The time spent in each phase.
+        board: Where to log, if anywhere.
     """
 
     def __init__(self, progress: bool) -> None:
@@ -29,14 +31,20 @@ class Monitor:
         self.signal: int | None = None
         self._progress = progress
         self._bar: Any = None
+        self._timing = False
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+        """Within another phase, the time counts for that one."""
+        if self._timing:
+            yield
+            return
+        start, self._timing = time.perf_counter(), True
         try:
             yield
         finally:
             self.seconds[phase] += time.perf_counter() - start
+            self._timing = False
 
     def expect(self, done: int, total: int) -> None:
         if self._bar is None:

@@ -1,43 +1,39 @@
-"""What the user asked for, and the rounds of training that `solve` chooses to meet it."""
+"""The rounds of training that `solve` chooses."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from fbsde_keras import runtime
-from fbsde_keras.equation.system import Equation
-from fbsde_keras.errors import positive, whole
-from fbsde_keras.model.deep_fbsde import MOST_BYTES, MOST_STEPS, bytes_per_state
-from fbsde_keras.solver.training import CHUNK
+from fbsde_keras.solver.settings import Settings
+from fbsde_keras.train.memory import MOST_BYTES, bytes_per_state
+from fbsde_keras.train.survey import Survey
 
-FINEST_TRAINING = 256
+CHUNK = 25  # Iterations in one compiled call. The optimiser's eigenbases are renewed between them.
+FINEST_TRAINING = 256  # Finer grids leave too few paths in a batch.
 WIDEST = 128
-FEWEST_PATHS = 8
+FEWEST_PATHS, USUAL_FEWEST_PATHS = 8, 32  # The first holds when memory is short.
 
+# Steps to the horizon. Z and R keep the grid's bias, which matters more where they move X, or
+# where Y itself is wanted over a region.
+STEPS, FINE_STEPS = 16, 32
+# That bias also grows with how fast the dynamics revert, so stiff problems get this many times
+# the steps that stability needs, up to a limit.
+STABILITY_MARGIN, MOST_FOR_STIFFNESS = 8, 64
 
-@dataclasses.dataclass
-class Settings:
-    """The arguments of `solve` that decide its result."""
+# Iterations of a first round at rtol 1e-3.
+SHORT_ROUND = 300  # One smooth function of time and state to learn.
+LONG_ROUND = 600  # Feedback on X, a matrix Z, R as a function of the mark, or uneven time.
+REGION_ROUND = 1200  # The value block is itself the result.
+FEWEST_AFTER_BLOW_UP = 500  # The learning rate is halved then.
 
-    rtol: float
-    atol: float
-    seed: int
-    steps: int | None
-    max_iterations: int
-    max_paths: int | None
-    dtype: Any
+# Steps times paths in a batch. On a CPU, more would leave the cache.
+STATES, WIDE_STATES, WIDE = 4096, 2048, 64
+GPU_FACTOR = 16
 
-    def __post_init__(self) -> None:
-        self.rtol, self.atol = positive("rtol", self.rtol), positive("atol", self.atol, True)
-        if self.rtol >= 1:
-            raise ValueError(f"rtol is a fraction, such as 1e-3 for 0.1%; got {self.rtol:g}.")
-        self.seed = whole("seed", self.seed, 0, 2**62)
-        self.max_iterations = whole("max_iterations", self.max_iterations)
-        if self.steps is not None:
-            self.steps = whole("steps", self.steps, 1, MOST_STEPS)
-        if self.max_paths is not None:
-            self.max_paths = whole("max_paths", self.max_paths, 1, 2**40)
+# Width and learning rate. A matrix Z has many more outputs, whose errors feed each other.
+VECTOR_BLOCKS, MATRIX_BLOCKS = (32, 0.015), (64, 0.005)
+COOLING = 0.7  # Of the learning rate from round to round, since each starts nearer the answer.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +43,7 @@ class Plan:
     Attributes:
         rate: The highest learning rate.
         most_states: The steps times paths that fit comfortably in memory.
-        steered: Whether to train as `losses.stepwise` does for a steep driver.
+        stabilised: Whether to train as `losses.stepwise` does for a steep driver.
     """
 
     steps: int
@@ -56,52 +52,57 @@ class Plan:
     width: int
     rate: float
     most_states: int
-    steered: bool = False
+    stabilised: bool = False
 
     @classmethod
-    def first(cls, equation: Equation, settings: Settings) -> "Plan":
-        demanding = bool(equation.forward_reads) or equation.over_region
-        # Z and R keep the training grid's bias, which grows with how fast the dynamics revert.
-        wanted = max(
-            32 if demanding else 16, min(64, 8 * equation.fewest_steps), equation.fewest_steps
-        )
-        steps = settings.steps or min(FINEST_TRAINING, wanted)
-        effort = np.clip((1e-3 / settings.rtol) ** 0.25, 0.5, 2)
-        tangled = equation.rows.stored > 1
+    def first(cls, survey: Survey, settings: Settings) -> "Plan":
+        equation, stable = survey.formulation.equation, survey.stable_steps
+        feedback, matrix = bool(equation.forward_reads), equation.rows.stored > 1
         marked = any(family.marked for family in equation.families)
-        length = effort * (
-            1200 if equation.over_region else 600 if demanding or tangled or marked else 300
-        )
-        states = (2048 if equation.breadth > 64 else 4096) * (16 if runtime.on_gpu() else 1)
-        most_states = MOST_BYTES // 4 // bytes_per_state(equation, WIDEST)
-        batch = max(FEWEST_PATHS, min(max(32, states // steps), most_states // steps))
-        length *= 1.5 if equation.controls else 1
-        width, rate = (64, 0.005) if tangled else (32, 0.015)
-        return cls(steps, batch, CHUNK * round(length / CHUNK), width, rate, most_states)
 
-    def longer(self, settings: Settings, finer: bool, wider: bool, steered: bool) -> "Plan":
+        usual = survey.timeline.steps_for(FINE_STEPS if feedback or equation.over_region else STEPS)
+        wanted = max(usual, min(MOST_FOR_STIFFNESS, STABILITY_MARGIN * stable), stable)
+        steps = settings.steps or min(FINEST_TRAINING, wanted)
+
+        if equation.over_region:
+            length = REGION_ROUND
+        else:
+            length = LONG_ROUND if feedback or matrix or marked else SHORT_ROUND
+        # Errors in the blocks reach Y0 at second order, so the length follows rtol only weakly.
+        effort = np.clip((1e-3 / settings.rtol) ** 0.25, 0.5, 2) * survey.formulation.effort
+        iterations = CHUNK * round(effort * length / CHUNK)
+
+        states = WIDE_STATES if equation.breadth > WIDE else STATES
+        states *= GPU_FACTOR if runtime.on_gpu() else 1
+        most_states = MOST_BYTES // 4 // bytes_per_state(equation, WIDEST)
+        batch = min(max(USUAL_FEWEST_PATHS, states // steps), most_states // steps)
+        width, rate = MATRIX_BLOCKS if matrix else VECTOR_BLOCKS
+        return cls(steps, max(FEWEST_PATHS, batch), iterations, width, rate, most_states)
+
+    def longer(self, settings: Settings, finer: bool, wider: bool, stabilised: bool) -> "Plan":
         """The round after one that fell short."""
         return dataclasses.replace(
             self._finer(settings) if finer else self,
             iterations=self.iterations * 2,
             width=min(WIDEST, self.width * 2) if wider else self.width,
-            rate=self.rate * 0.7,
-            steered=self.steered or steered,
+            rate=self.rate * COOLING,
+            stabilised=self.stabilised or stabilised,
         )
 
     def safer(self, settings: Settings) -> "Plan":
         """The round to try after one that blew up."""
         return dataclasses.replace(
             self._finer(settings),
-            iterations=max(self.iterations, 500),
+            iterations=max(self.iterations, FEWEST_AFTER_BLOW_UP),
             rate=self.rate / 2,
-            steered=True,
+            stabilised=True,
         )
 
     def _finer(self, settings: Settings) -> "Plan":
         """Twice the steps, if the user and the limits allow, and then fewer paths."""
-        steps = 2 * self.steps
-        batch = min(max(min(self.batch, 64), self.batch // 2), self.most_states // steps)
-        if settings.steps or steps > FINEST_TRAINING or batch < FEWEST_PATHS:
+        steps = min(2 * self.steps, FINEST_TRAINING)
+        halved = max(min(self.batch, 2 * USUAL_FEWEST_PATHS), self.batch // 2)
+        batch = min(halved, self.most_states // steps)
+        if settings.steps or steps <= self.steps or batch < FEWEST_PATHS:
             return self
         return dataclasses.replace(self, steps=steps, batch=batch)

@@ -9,42 +9,58 @@ from typing import Any
 
 import numpy as np
 
-from fbsde_keras.equation.system import Equation
 from fbsde_keras.errors import Array, DivergenceError
-from fbsde_keras.model.deep_fbsde import DeepFBSDE
-from fbsde_keras.scheme.jumps import RateError
-from fbsde_keras.solver.assessment import Assessment
+from fbsde_keras.estimate.sampling import ValueSampler
+from fbsde_keras.simulate.jumps import RateError
+from fbsde_keras.solver import decisions
+from fbsde_keras.solver.answer import Answer
+from fbsde_keras.solver.assessment import Assessor
 from fbsde_keras.solver.monitor import Monitor
-from fbsde_keras.solver.optimiser import Optimiser
-from fbsde_keras.solver.plan import Settings
-from fbsde_keras.solver.sampling import Sampler
+from fbsde_keras.solver.plan import CHUNK
+from fbsde_keras.solver.settings import Settings
 from fbsde_keras.solver.stage import Stage
-from fbsde_keras.solver.training import CHUNK, Trainer, learning_rate
+from fbsde_keras.train.batches import FRESH
+from fbsde_keras.train.deep_fbsde import DeepFBSDE
+from fbsde_keras.train.loop import Loop
+from fbsde_keras.train.memory import check_memory
+from fbsde_keras.train.optimiser import RoundSchedule, Soap
+from fbsde_keras.train.survey import Survey
 
-MOST_SETBACKS = 4
-BLOW_UP = 1e3
-UNBOUNDED = " The objective may be unbounded: Control maximises, so a cost needs a minus sign."
+BLOW_UP = 1e3  # The squared mismatch over Y's squared size. An untrained model has about 1.
+MOST_NOT_FINITE = 0.2  # Of a chunk's batches. A few may meet a wild path, and are skipped.
+JOBS_AT_ONCE = 12  # Between two looks at whether a signal has come.
 
 
 class Run:
     """Drives a `Stage` forward. The stage and `variables` are all that a resumed run needs."""
 
     def __init__(
-        self, equation: Equation, settings: Settings, stage: Stage, monitor: Monitor, strategy: Any
+        self, survey: Survey, settings: Settings, stage: Stage, monitor: Monitor, strategy: Any
     ) -> None:
-        self.equation, self.settings, self.stage = equation, settings, stage
+        self.survey, self.settings, self.stage = survey, settings, stage
         self.monitor, self.strategy = monitor, strategy
-        with monitor.timing("set-up"):
-            self._build()
+        self._build()
 
     @property
     def variables(self) -> dict[str, Any]:
         named = {f"model/{name}": weight for name, weight in self.model.named_weights.items()}
-        return named | {f"optimiser/{i}": v for i, v in enumerate(self._optimiser.variables)}
+        return named | {f"optimiser/{i}": v for i, v in enumerate(self._optimiser.state)}
 
-    def restore(self, arrays: dict[str, Array]) -> None:
+    @property
+    def answer(self) -> Answer:
+        model, stage = self.model, self.stage
+        assert stage.verdict is not None
+        parts = model.policy, model.formulation, model.timeline, model.grid
+        return Answer(stage.verdict, *parts, stage.history, stage.iterations, model)
+
+    def restore(self, arrays: dict[str, Array]) -> bool:
+        """Takes the stored variables, and says so, if they have this model's names and shapes."""
+        shapes = {name: tuple(variable.shape) for name, variable in self.variables.items()}
+        if shapes != {name: array.shape for name, array in arrays.items()}:
+            return False
         for name, variable in self.variables.items():
-            variable.assign(arrays[name])
+            variable.assign(arrays[name].astype(variable.dtype))
+        return True
 
     def finish(self, pause: Callable[[bool], None]) -> None:
         """Works until there is a verdict.
@@ -64,99 +80,129 @@ class Run:
                     self._recover(error)
             pause(True)
 
-    def _build(self, start_from: DeepFBSDE | None = None) -> None:
-        plan, settings = self.stage.plan, self.settings
-        with self.strategy.scope() if self.strategy else contextlib.nullcontext():
-            self.model = DeepFBSDE(self.equation, plan.steps, width=plan.width, seed=settings.seed)
-        if start_from is not None:
-            self.model.policy.inherit(start_from.policy)
-            self.model.drawn.assign(start_from.drawn)
-        self._optimiser = Optimiser(self.model.trainable_weights)
-        self._sampler = Sampler(self.model.policy, settings.seed)
-        self._trainer: tuple[tuple, Trainer] | None = None
+    @property
+    def _iterations_left(self) -> int:
+        return self.settings.max_iterations - self.stage.iterations
 
-    def _compiled_trainer(self) -> Trainer:
+    def _build(self, start_from: DeepFBSDE | None = None) -> None:
+        plan, seed = self.stage.plan, self.settings.seed
+        with self.strategy.scope() if self.strategy else contextlib.nullcontext():
+            self.model = model = DeepFBSDE(self.survey, plan.steps, width=plan.width, seed=seed)
+            self._schedule = RoundSchedule()
+            self._optimiser = Soap(self._schedule)
+            self._optimiser.build(model.trainable_weights)
+        model.stabilised = plan.stabilised
+        if start_from is not None:
+            model.policy.inherit(start_from.policy)
+            model.drawn.assign(start_from.drawn)
+        self._sampler = ValueSampler(model.policy, seed, model.formulation.audited)
+        self._scorer = model.formulation.scorer(model.policy, seed)
+        self._loops: dict[tuple, Loop] = {}
+
+    def _loop(self, share: int) -> Loop:
+        """The compiled training for the present plan, with `share` paths on each replica."""
         plan, model = self.stage.plan, self.model
-        shape = (plan.steps, plan.batch, plan.steered)
-        if self._trainer is None or self._trainer[0] != shape:
+        shape = (plan.steps, share, plan.stabilised)
+        if shape not in self._loops:
+            check_memory(model.equation, plan.steps, share, plan.width)
             model.regrid(plan.steps)
-            model.steered = plan.steered
-            if self._trainer is None:
-                # XLA compiles without Python's lock, so the trainer can be traced meanwhile.
-                self._pool.submit(self._sampler.prepare())
-            self._trainer = (shape, Trainer(model, self._optimiser, plan.batch, self.strategy))
-        return self._trainer[1]
+            model.stabilised = plan.stabilised
+            # XLA compiles without Python's lock, so training can be traced meanwhile.
+            self._pool.submit(self._sampler.prepare(model.grid))
+            self._loops = {shape: Loop(model, self._optimiser, CHUNK, self.strategy)}
+        return self._loops[shape]
 
     def _train(self, pause: Callable[[bool], None]) -> None:
-        stage, plan = self.stage, self.stage.plan
-        length = min(
-            plan.iterations, self.settings.max_iterations - stage.iterations + stage.position
+        stage, plan, optimiser = self.stage, self.stage.plan, self._optimiser
+        length = min(plan.iterations, stage.position + self._iterations_left)
+        share = -(-plan.batch // self.settings.replicas)
+        self.monitor.expect(stage.iterations, stage.iterations + max(0, length - stage.position))
+        self._schedule.begin(
+            plan.rate, int(optimiser.iterations.numpy()) - stage.position, max(1, length)
         )
-        self.monitor.expect(stage.iterations, stage.iterations - stage.position + length)
         while stage.position < length:
             # The first iteration stands alone, to give the optimiser its first bases.
             end = min(length, stage.position // CHUNK * CHUNK + CHUNK if stage.position else 1)
-            rates = [learning_rate(plan.rate, i, length) for i in range(stage.position, end)]
             with self.monitor.timing("training" if stage.position else "compilation"):
-                losses = self._compiled_trainer().run(rates)
-            stage.iterations += len(rates)
-            stage.position = end
+                losses = self._loop(share)(np.full((end - stage.position, share), FRESH))
+                stage.iterations += len(losses)
+                stage.position = end
+                self.model.check_fault()
+                optimiser.realign()
             self._check(losses)
-            loss = float(np.nanmean(losses.sum(1)))
-            self.monitor.trained(stage.note(loss, self.model.y0.numpy(), rates[-1]))
+            if end == 1 and self._scorer:  # Training leaves much of a second core idle.
+                self._pool.submit(self._scorer.prepare, self.model.grid)
+            loss, rate = (
+                np.nanmean(losses.sum(1)),
+                self._schedule(int(optimiser.iterations.numpy()) - 1),
+            )
+            self.monitor.trained(stage.note(float(loss), self.model.y0.numpy(), float(rate)))
             pause(False)
+        stage.trained |= stage.position == plan.iterations
 
     def _check(self, losses: Array) -> None:
         scales = self.model.policy.scales
         size = scales.y_std.numpy().astype(float) ** 2 + scales.y0.numpy().astype(float) ** 2
         relative = (losses[:, size > 0] / size[size > 0]).max(1, initial=0)
-        if np.isnan(losses).any(1).mean() > 0.2 or np.nanmedian(relative) > BLOW_UP:
+        if np.isnan(losses).any(1).mean() > MOST_NOT_FINITE or np.nanmedian(relative) > BLOW_UP:
             raise DivergenceError("The terminal mismatch grew without bound or turned NaN.")
 
     def _assess(self) -> None:
-        stage, settings = self.stage, self.settings
-        assessment = Assessment(self.model, self._sampler, settings, self._map, self.monitor.say)
-        stage.rounds += stage.position == stage.plan.iterations
-        plan = assessment.next_round(stage.plan, stage.flaws)
-        left = settings.max_iterations - stage.iterations
-        # A much shorter round would only shake up what the last one settled.
-        if plan is None or left < stage.plan.iterations / 2:
-            verdict = assessment.finish()
-            if not stage.rounds:
+        stage, settings, survey = self.stage, self.settings, self.survey
+        assessor = Assessor(
+            self.model,
+            self._sampler,
+            self._scorer,
+            settings,
+            survey.stable_steps,
+            self._map,
+            self.monitor.say,
+        )
+        assessment = assessor.assess()
+        found = assessor.findings(assessment)
+        plan = decisions.next_round(
+            stage.plan, found, stage.earlier, settings, self._iterations_left
+        )
+        if plan is None:
+            verdict = assessor.conclude(assessment)
+            if not stage.trained:
                 verdict.limits.insert(
                     0, f"Training was cut at {stage.iterations:,} iterations. Raise max_iterations."
                 )
             stage.verdict = verdict
             return
-        wider = plan.width != stage.plan.width
-        plan = dataclasses.replace(plan, iterations=min(plan.iterations, left))
-        stage.begin(plan, [*stage.flaws, assessment.flaws])
-        if wider:
+        equation, wider = assessment.review.equation, plan.width != stage.plan.width
+        stage.begin(plan, [*stage.earlier, found.progress])
+        if wider or equation is not self.model.equation:
+            self.survey = dataclasses.replace(
+                survey, formulation=type(survey.formulation)(equation)
+            )
             self._build(self.model)
 
     def _recover(self, error: Exception) -> None:
         """Starts afresh with a safer plan, or gives up."""
         stage = self.stage
         stage.setbacks += 1
-        spent = stage.setbacks > MOST_SETBACKS or stage.iterations >= self.settings.max_iterations
-        # Only a finer grid can cure a rate.
-        if isinstance(error, RateError) and (spent or self.settings.steps or stage.setbacks > 2):
+        plan = decisions.after_setback(
+            stage.plan, error, stage.setbacks, self.settings, self._iterations_left
+        )
+        if plan is None and isinstance(error, RateError):
             raise error from None
-        if spent:
-            hint = UNBOUNDED if self.equation.controls else ""
+        if plan is None:
             raise DivergenceError(
                 f"{error} That was attempt {stage.setbacks}, with {stage.plan.steps} steps. Check "
                 "that the coefficients stay finite wherever X can go, and that a solution exists "
-                f"up to the horizon; a shorter one may show where it blows up.{hint}"
+                "up to the horizon; a shorter one may show where it blows up."
+                + self.survey.formulation.divergence_hint
             ) from None
         self.monitor.say("recovering from a blow-up")
-        stage.rounds = 0
-        stage.begin(stage.plan.safer(self.settings), [])
+        stage.trained = False
+        stage.begin(plan, [])
         self._build()
 
     def _map(self, function: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
         """Runs jobs side by side, since XLA keeps a batch of this size on one core."""
         jobs = list(jobs)
-        for first in range(0, len(jobs), 12):
+        for first in range(0, len(jobs), JOBS_AT_ONCE):
             self.monitor.check_signals()
-            yield from self._pool.map(function, jobs[first : first + 12])
+            yield from self._pool.map(function, jobs[first : first + JOBS_AT_ONCE])

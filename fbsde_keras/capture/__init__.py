@@ -1,0 +1,1 @@
+"""Functions as data: traced once into graphs, which can be run, analysed and stored."""

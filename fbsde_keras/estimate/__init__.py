@@ -1,0 +1,1 @@
+"""Monte Carlo estimates from a trained policy, and their error bars."""

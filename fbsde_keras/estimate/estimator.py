@@ -1,0 +1,142 @@
+"""Samples one quantity, Y0 or an objective, until its error bar meets the tolerance."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from fbsde_keras.errors import Array, DivergenceError
+from fbsde_keras.estimate.ladder import LEFTOVER, VALUE, Z95, Estimate, Ladder
+from fbsde_keras.simulate.jumps import RateError
+
+AIM = 0.7  # Of the tolerance, so that a true error beyond it is far rarer than 1 in 20.
+FINEST_BASE = 512  # Steps of the coarsest grid, past which step bias is reported and not chased.
+FEWEST_PATHS = 4096  # Enough for a variance that can be planned with.
+STEP_SHARE = 0.6  # Of the noise allowed. Beside 80% for sampling, it adds in quadrature to 1.
+UNSEEN_SHARE = 1 / 50  # Of the budget, to look for a payoff that no path has reached yet.
+# Work is counted, not timed, so that a seed fixes the result. A unit is about 1 ns on two cores.
+DEFAULT_WORK = 6e10
+
+
+class Goal(NamedTuple):
+    """The arguments of `solve` that an estimate answers to."""
+
+    rtol: float
+    atol: float
+    max_paths: int | None
+
+
+class Estimator:
+    """Adds paths to a ladder, or refines its grids. It takes its first paths at once.
+
+    Attributes:
+        bias: A bound on the bias that more training could remove, [k].
+        floor: A bound on the error that nothing in a solve can remove, [k].
+    """
+
+    def __init__(
+        self,
+        ladder: Ladder,
+        goal: Goal,
+        spread: Array,
+        work: float,
+        report: Callable[[str], None],
+    ) -> None:
+        """`spread` is the quantity's size should it be zero; `work` is for one step of one path."""
+        self._goal, self._spread, self._work, self._report = goal, spread, work, report
+        self.bias, self.floor = np.zeros_like(spread), np.zeros_like(spread)
+        self._start(ladder)
+
+    @property
+    def estimate(self) -> Estimate:
+        return self.ladder.estimate(self.bias + self.floor)
+
+    @property
+    def tolerance(self) -> Array:
+        """The error allowed. A value that can't be told from zero is measured by its spread."""
+        estimate = self.estimate
+        size = np.abs(estimate.value)
+        # Bias must not count here, or a poor model would make any value look like zero.
+        zero = size <= 2 * (estimate.noise + self.floor)
+        size = np.where(zero, np.maximum(size, self._spread), size)
+        return np.maximum(self._goal.rtol * size, self._goal.atol)
+
+    @property
+    def most_paths(self) -> float:
+        return self._goal.max_paths or DEFAULT_WORK / (self.ladder.steps_per_path * self._work)
+
+    def paths_needed(self, error: Array) -> float:
+        """To bring every component's `Estimate.noise` down to `error`."""
+        variance = Z95**2 * self.ladder.variances[VALUE] + 4 * self.ladder.variances[LEFTOVER]
+        return np.divide(variance, error**2, out=np.zeros_like(variance), where=error > 0).max()
+
+    def sharpen(self) -> None:
+        """Works until the tolerance is met, or until more work would not meet it."""
+        first_base = self.ladder.base
+        while True:
+            ladder, estimate, room = self.ladder, self.estimate, self._room()
+            short = estimate.noise > room
+            unseen = (estimate.error == 0).any() and ladder.paths < UNSEEN_SHARE * self.most_paths
+            if not (short.any() or unseen):
+                return
+            self._report(f"{ladder.paths:,} paths of {estimate.steps} steps")
+            excess = np.max(
+                ladder.clear_step_bias[short] / (STEP_SHARE * room[short] + 1e-300), initial=0
+            )
+            if excess > 1 and ladder.base < FINEST_BASE:
+                # What extrapolation leaves falls fourfold when the steps are doubled.
+                self._start(ladder.finer(2 if excess < 4 or 4 * ladder.base > FINEST_BASE else 4))
+                continue
+            left, wanted = self.most_paths - ladder.paths, self.paths_needed(room) - ladder.paths
+            # The default budget isn't worth spending in full on a tolerance far beyond it.
+            hopeless = not self._goal.max_paths and wanted > 4 * left and left < 7 * ladder.paths
+            if left <= 0 or excess >= 2 or hopeless:
+                return
+            try:
+                # At most fourfold at a time, since the variance is itself an estimate.
+                ladder.add(min(left, np.clip(wanted, ladder.paths / 4, 3 * ladder.paths)))
+            except (DivergenceError, RateError):
+                if ladder.base >= 8 * first_base:
+                    raise
+                self._start(ladder.finer(2))
+
+    def limits(self, name: str) -> list[str]:
+        """If the tolerance is not met, a sentence with the main cause and its remedy."""
+        estimate = self.estimate
+        over = (estimate.error - self.tolerance) / np.maximum(estimate.error, 1e-300)
+        if (over <= 0).all():
+            return []
+        k = int(over.argmax())
+        causes = [
+            (estimate.sampling, f"sampling noise, after {estimate.paths:,} paths. Raise max_paths"),
+            (estimate.step, f"time-step bias, at {estimate.steps} steps. Smooth the coefficients"),
+            (self.bias, "errors in the learned Y, Z and R. Raise max_iterations"),
+            (
+                self.floor,
+                "rounding, or the cut-off of small jumps. Use float64 or a smaller cutoff",
+            ),
+        ]
+        cause = max(causes, key=lambda pair: pair[0][k])[1]
+        which, remedy = (
+            (f"{name}[{k}]", "loosen rtol or atol") if len(over) > 1 else (name, "loosen rtol")
+        )
+        return [f"The error of {which} is mostly {cause}, or {remedy}."]
+
+    def _room(self) -> Array:
+        """What `Estimate.noise` should come down to. Beside a large bias, less noise is no use."""
+        tolerance, other = self.tolerance, self.bias + self.floor
+        return np.where(
+            other > tolerance, other / 2, np.maximum(AIM * (tolerance - other), other / 8)
+        )
+
+    def _start(self, ladder: Ladder) -> None:
+        """Takes the first paths, on a finer grid if this one is unstable."""
+        self._report("estimating")
+        for factor in (1, 2, 4):
+            self.ladder = ladder.finer(factor)
+            try:
+                self.ladder.add(min(FEWEST_PATHS, 8 * ladder.batch, self.most_paths))
+                return
+            except (DivergenceError, RateError):
+                if factor == 4:
+                    raise

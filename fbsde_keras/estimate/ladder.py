@@ -1,0 +1,120 @@
+"""Monte Carlo on three grids at once, extrapolated to continuous time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fbsde_keras.errors import Array, DivergenceError
+from fbsde_keras.simulate.grid import MOST_FED_STEPS, Grid
+from fbsde_keras.simulate.timeline import Timeline
+
+# Rows: the value, extrapolated from the two finer grids; that value's own leading error;
+# and each grid by itself. Columns: grids of N, 2N and 4N steps.
+COMBINATIONS = np.vstack([[0, -1, 2], np.array([1, -3, 2]) / 3, np.eye(3)])
+VALUE, LEFTOVER, COARSE, MIDDLE, FINE = range(5)
+Z95 = 1.96
+MOST_BASE = MOST_FED_STEPS // 16  # The audit splits the coarsest grid's steps in 16.
+Sample = Callable[[int, Grid], Array]
+Mapper = Callable[[Callable[..., Array], Iterable[Any]], Iterator[Any]]
+
+
+class Estimate(NamedTuple):
+    """A value and the parts of its 95% error bar, each [k].
+
+    Attributes:
+        sampling: The half-width that sampling alone gives.
+        step: Twice the bias that extrapolation leaves, as the three grids show it.
+        other: Bounds on biases that more paths and steps can't reduce.
+        steps: The finest grid.
+    """
+
+    value: Array
+    sampling: Array
+    step: Array
+    other: Array
+    paths: int
+    steps: int
+
+    @property
+    def noise(self) -> Array:
+        """The part of the error that more paths and steps can reduce."""
+        return np.hypot(self.sampling, self.step)
+
+    @property
+    def error(self) -> Array:
+        return self.noise + self.other
+
+
+class Ladder:
+    """Running moments of `sample(first_path, grid)` [B, k] on grids of N, 2N and 4N steps.
+
+    The finer grids split the steps of the coarsest, so all three share its dates and its paths.
+    """
+
+    def __init__(
+        self,
+        sample: Sample,
+        batch: int,
+        first_path: int,
+        timeline: Timeline,
+        base: int,
+        mapper: Mapper,
+    ) -> None:
+        self.sample, self.batch, self.base = sample, batch, min(base, MOST_BASE)
+        self._first_path, self._timeline, self._mapper = first_path, timeline, mapper
+        coarse = timeline.grid(self.base)
+        self.grids = [coarse.split(parts, 4 // parts) for parts in (1, 2, 4)]
+        self.steps_per_path, self.paths = 7 * self.base, 0
+
+    def finer(self, factor: int) -> "Ladder":
+        """An empty ladder with more steps, on the same path numbers."""
+        base = self.base * factor
+        return Ladder(self.sample, self.batch, self._first_path, self._timeline, base, self._mapper)
+
+    def add(self, paths: float) -> None:
+        """Samples at least this many more paths."""
+        first = self._first_path + self.paths
+        starts = range(first, first + max(1, int(np.ceil(paths))), self.batch)
+        jobs = [(start, grid) for start in starts for grid in self.grids[::-1]]
+        results = self._mapper(lambda job: self.sample(*job), jobs)
+        for _ in starts:
+            grids = np.array([next(results) for _ in range(3)][::-1])
+            if not np.isfinite(grids).all():
+                raise DivergenceError(f"Paths of {self.base} or more steps were not finite.")
+            self._absorb(np.einsum("cg,gbk->cbk", COMBINATIONS, grids))
+
+    @property
+    def means(self) -> Array:
+        """Of each of `COMBINATIONS`, [5, k]."""
+        return self._origin + self._sum / self.paths
+
+    @property
+    def variances(self) -> Array:
+        return np.maximum(self._squares / self.paths - (self._sum / self.paths) ** 2, 0)
+
+    @property
+    def clear_step_bias(self) -> Array:
+        """The part of `Estimate.step` that sampling noise can't explain."""
+        return 2 * np.maximum(
+            np.abs(self.means[LEFTOVER]) - 2 * np.sqrt(self.variances[LEFTOVER] / self.paths), 0
+        )
+
+    def estimate(self, other: Array) -> Estimate:
+        # With heavy tails the variance is unreliable, and the largest sample says by how much.
+        sampling = np.hypot(
+            Z95 * np.sqrt(self.variances[VALUE] / self.paths), self._largest / self.paths
+        )
+        step = 2 * np.abs(self.means[LEFTOVER])
+        return Estimate(self.means[VALUE], sampling, step, other, self.paths, 4 * self.base)
+
+    def _absorb(self, values: Array) -> None:
+        if not self.paths:
+            self._origin = values.mean(1)
+            self._sum, self._squares = np.zeros_like(self._origin), np.zeros_like(self._origin)
+            self._largest = np.zeros(values.shape[2])
+        values = values - self._origin[:, None]
+        self._sum += values.sum(1)
+        self._squares += np.square(values).sum(1)
+        self._largest = np.maximum(self._largest, np.abs(values[VALUE]).max(0))
+        self.paths += self.batch

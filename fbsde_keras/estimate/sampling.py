@@ -1,0 +1,172 @@
+"""Samples of Y0 from a trained policy, on any grid, from one compiled program."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras import runtime
+from fbsde_keras.compiled import Compiled
+from fbsde_keras.errors import Array
+from fbsde_keras.estimate.sensitivity import Sensitivity
+from fbsde_keras.networks.policy import Policy
+from fbsde_keras.runtime import Tensor
+from fbsde_keras.simulate import jumps
+from fbsde_keras.simulate.euler import Moment, Scheme
+from fbsde_keras.simulate.grid import Grid, Steps
+from fbsde_keras.simulate.rollout import Choice, Step, rollout
+
+
+class Batch(NamedTuple):
+    """What one run gives for each path.
+
+    Attributes:
+        start: The value block at the path's start, [B, n]; zero where the run has no use for it.
+        correction: What to add to `start` for an estimate of the true value there, [B, n].
+        curvature: The terms of `Sensitivity.curvature`, carried to the start: [3, B, n].
+        x: Where the path ended, [B, d].
+        tilt: The integral of the squared drift given to W, [B].
+    """
+
+    start: Array
+    correction: Array
+    curvature: Array
+    x: Array
+    tilt: Array
+
+    @property
+    def value(self) -> Array:
+        return self.start + self.correction
+
+
+def batch_size(breadth: int) -> int:
+    """Enough paths to keep the device busy, and few enough to stay in its caches."""
+    # A megabyte for a core's cache. A path also holds about 100 hidden units.
+    floats = 2**24 if runtime.on_gpu() else 2**18
+    return int(np.clip(2 ** round(np.log2(floats / (breadth + 100))), 32, 2**17))
+
+
+class _Sums(NamedTuple):
+    """What each path carries from step to step. See `Batch` for the rest.
+
+    Attributes:
+        weight: How a change in Y here changes Y at the start, [B, stored rows, n].
+        predicted: Y as the scheme has moved it since the value block was last read.
+    """
+
+    weight: Tensor
+    predicted: Tensor
+    start: Tensor
+    correction: Tensor
+    curvature: Tensor
+    tilt: Tensor
+
+
+class ValueSampler:
+    """One Newton step on the whole discrete problem, from the learned Y, Z and R.
+
+    Each step's miss, the value block's change less the scheme's, is carried back to the start
+    by the linearised equation. The sum corrects the learned value, so that errors in Y, Z and R
+    enter only at second order, and a simulated Y never gets the chance to run away.
+    """
+
+    def __init__(self, policy: Policy, seed: int, audited: bool) -> None:
+        """`audited` says whether the program should be able to give the curvature."""
+        self.policy, self.seed, self.audited = policy, seed, audited
+        self.equation = equation = policy.equation
+        self.batch = batch_size(equation.breadth * equation.rows.stored)
+        self._tilted = "z" in equation.reads and equation.m > 0
+        self._weighted = bool(equation.reads - {"z"}) or (self._tilted and equation.rows.stored > 1)
+        # Otherwise the value block cancels from the sum of the misses.
+        self._reads_value = self._weighted or bool(equation.forward_reads & equation.reads)
+        self.program = Compiled(self._simulate, equation.data, policy.weights)
+
+    def prepare(self, grid: Grid) -> Callable[[], Any]:
+        """Traces the program, and returns a run of no steps that will compile it."""
+        nothing = self.arguments(0, grid, span=(0, 0))
+        self.program.trace(*nothing)
+        return lambda: self.program(*nothing)
+
+    def __call__(
+        self,
+        first_path: int,
+        grid: Grid,
+        x: Array | None = None,
+        span: tuple[int, int] | None = None,
+        errors: tuple[Array, Array] | None = None,
+    ) -> Batch:
+        """Runs the steps in `span` from `x`, [d] or [B, d]; by default all, from x0 or its box.
+
+        `errors` asks for the curvature, as `Sensitivity.curvature` defines it.
+        """
+        *values, fault = self.program(*self.arguments(first_path, grid, x, span, errors))
+        jumps.check(fault)
+        return Batch(*(value.astype(float) for value in values))
+
+    def arguments(
+        self,
+        first_path: int,
+        grid: Grid,
+        x: Array | None = None,
+        span: tuple[int, int] | None = None,
+        errors: tuple[Array, Array] | None = None,
+    ) -> tuple[Any, ...]:
+        """Those of a call, packed for the program."""
+        equation = self.equation
+        options = [
+            *map(np.int32, span or (0, grid.steps)),
+            *map(np.bool_, (x is None, errors is not None)),
+        ]
+        starts = (np.zeros((self.batch, equation.d)) + (0 if x is None else x)).astype(grid.dtype)
+        sizes = np.array(np.zeros((2, equation.n)) if errors is None else errors, grid.dtype)
+        return np.array([self.seed, first_path]), starts, sizes, *options, *grid.fed
+
+    def _simulate(self, numbers: Tensor, x: Tensor, errors: Tensor, *scalars: Tensor) -> tuple:
+        equation, policy, rows = self.equation, self.policy, self.equation.rows
+        first, stop, from_start, wants_curvature, *grid = scalars
+        paths = numbers[1] + np.arange(self.batch)
+        scheme = Scheme(equation, numbers[0], paths, Steps(*grid))
+        wanted = set("zru") | ({"y"} if self._reads_value else set())
+        zero = tf.zeros([self.batch, rows.n], equation.dtype)
+
+        def at_start(weight: Tensor, miss: Tensor) -> Tensor:
+            return rows.total(weight * miss[:, None]) if self._weighted else miss
+
+        def choose(moment: Moment, x: Tensor, _: _Sums) -> Choice:
+            choice = policy.choice(moment, x, wanted)
+            sensitivity = Sensitivity(policy, scheme, choice.point, moment)
+            slopes = sensitivity.slopes() if equation.reads else None
+            tilt = sensitivity.tilt(slopes) if slopes and self._tilted else None
+            return choice._replace(tilt=tilt, notes=(sensitivity, slopes))
+
+        def observe(step: Step, sums: _Sums) -> _Sums:
+            point, second_order, tilt, (sensitivity, slopes) = step.choice
+            weight, predicted, start, correction, curvature, energy = sums
+            dt, is_first = step.moment.dt, step.moment.index == first
+            if self._reads_value:
+                start = tf.where(is_first, point.y, start)
+                correction += at_start(weight, tf.where(is_first, zero, point.y - predicted))
+                predicted = point.y
+            driver = sensitivity.driver(point)
+            predicted += scheme.backward(point, step.increments, driver, dt, second_order)
+            if tilt is not None:
+                energy += tf.reduce_sum(tf.square(tilt), 1) * dt
+            if self.audited:
+
+                def added() -> Tensor:
+                    changes = sensitivity.curvature(errors[0], errors[1])
+                    return sums.curvature + tf.stack([at_start(weight, c) for c in changes]) * dt
+
+                curvature = tf.cond(wants_curvature, added, lambda: sums.curvature)
+            if slopes and self._weighted:
+                weight = rows.product(weight, sensitivity.growth(slopes, step.increments, tilt))
+            return _Sums(weight, predicted, start, correction, curvature, energy)
+
+        unit = rows.identity(self.batch, equation.dtype)
+        nothing = _Sums(unit, zero, zero, zero, tf.stack([zero] * 3), zero[:, 0])
+        x0 = tf.where(from_start, scheme.start().x, x)
+        end = rollout(scheme, choose, observe, nothing, x0=x0, span=(first, stop))
+        sums = end.state
+        correction = sums.correction + at_start(sums.weight, end.payoff - sums.predicted)
+        return sums.start, correction, sums.curvature, end.x, sums.tilt, end.fault

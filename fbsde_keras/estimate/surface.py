@@ -1,0 +1,38 @@
+"""Corrects the value function over a box of starting states."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras.errors import Array
+from fbsde_keras.estimate.ladder import COMBINATIONS, VALUE, Ladder, Mapper
+from fbsde_keras.estimate.sampling import ValueSampler
+from fbsde_keras.simulate.noise import SURFACE
+
+
+def calibrate(sampler: ValueSampler, ladder: Ladder, paths: int, mapper: Mapper) -> None:
+    """Regresses extrapolated samples of Y(0, x) on the value block's last hidden layer.
+
+    This takes the training grid's bias, and the noise that training left, out of Y(0, x).
+    """
+    policy, n = sampler.policy, sampler.equation.n
+
+    def moments(first: int) -> Array:
+        x = sampler(first, ladder.grids[0], span=(0, 0)).x
+        fine, finer = (sampler(first, grid).value for grid in ladder.grids[1:])
+        hidden, value = policy.start_features(tf.constant(x, policy.dtype))
+        target = COMBINATIONS[VALUE, 1] * fine + COMBINATIONS[VALUE, 2] * finer - value.numpy()
+        columns = np.hstack([hidden.numpy(), target])
+        return columns.T @ columns
+
+    firsts = range(SURFACE, SURFACE + paths, sampler.batch)
+    products: Any = sum(mapper(moments, firsts)) / (len(firsts) * sampler.batch)
+    strengths, directions = np.linalg.eigh(products[:-n, :-n])
+    kept = strengths > 1e-7 * strengths[-1]  # Weaker ones are float32's rounding.
+    whitening = directions[:, kept] / np.sqrt(strengths[kept])
+    fits = whitening.T @ products[:-n, -n:]
+    # Each direction counts only as far as it stands out from the sampling noise.
+    noise = np.diag(products)[-n:] / (len(firsts) * sampler.batch)
+    shrunk = fits * np.maximum(0, 1 - 2 * noise / np.maximum(fits**2, 1e-300))
+    policy.correct_start(whitening @ shrunk)

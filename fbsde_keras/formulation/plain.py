@@ -1,0 +1,71 @@
+"""The formulation of an `FBSDE`, which adds nothing to its equation."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fbsde_keras.errors import Array
+from fbsde_keras.formulation.objective import Scorer
+from fbsde_keras.networks.functions import Functions
+from fbsde_keras.networks.policy import Policy
+from fbsde_keras.problem.equation import Equation
+from fbsde_keras.problem.state import Point
+from fbsde_keras.runtime import Tensor
+from fbsde_keras.simulate.euler import Scheme
+from fbsde_keras.simulate.grid import Grid
+from fbsde_keras.simulate.timeline import Timeline
+
+
+class Review(NamedTuple):
+    """A formulation's own checks of a trained policy.
+
+    Attributes:
+        equation: The policy's, or a better one if its paths have shown a guess to be wrong.
+        bias: What the errors that were found can do to Y0, relative to its size.
+        failures: A sentence for each check that failed.
+    """
+
+    equation: Equation
+    bias: float = 0.0
+    failures: tuple[str, ...] = ()
+
+
+class Formulation:
+    """An equation, and the places where a kind of problem may change how it is solved.
+
+    Attributes:
+        effort: The length of a first round of training, relative to a plain equation's.
+        may_tilt: Whether training may give W a drift.
+        divergence_hint: A likely cause to add to the message when training blows up.
+    """
+
+    effort = 1.0
+    may_tilt = True
+    divergence_hint = ""
+
+    def __init__(self, equation: Equation) -> None:
+        self.equation = equation
+
+    @property
+    def audited(self) -> bool:
+        """Whether errors in Y, Z and R can bias the estimate, and so must be measured."""
+        return bool(self.equation.reads)
+
+    def first_control(self, timeline: Timeline, seed: int) -> tuple[Array, Array]:
+        """A good constant control, and the range around it over which u matters."""
+        return np.zeros(0), np.zeros(0)
+
+    def training_starts(self, policy: Policy, scheme: Scheme) -> Tensor:
+        """Where training paths start, [B, d]; or None for x0 or its box."""
+        return None
+
+    def extra_loss(self, point: Point) -> Tensor:
+        """A term for training to descend, beside the terminal mismatch."""
+        return 0.0
+
+    def review(self, policy: Policy, grid: Grid, seed: int) -> Review:
+        return Review(self.equation)
+
+    def scorer(self, policy: Functions, seed: int) -> Scorer | None:
+        """Samples of the objective, if there is one."""
+        return None

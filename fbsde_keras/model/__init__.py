@@ -1,1 +1,0 @@
-"""What is learned: blocks, the policies built from them, and the Keras model."""

@@ -1,0 +1,1 @@
+"""What is learned: Y, Z, R and u as functions of time and state."""

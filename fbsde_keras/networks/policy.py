@@ -1,0 +1,288 @@
+"""Y, Z, R and u as functions of time and state, made of Dense blocks."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras.errors import Array
+from fbsde_keras.networks.blocks import Block
+from fbsde_keras.networks.clock import CLOCK_INPUTS, Clock
+from fbsde_keras.networks.functions import Functions, Wanted
+from fbsde_keras.networks.scales import Scales, width_divisor
+from fbsde_keras.problem.equation import LEARNED, Equation
+from fbsde_keras.problem.state import Point
+from fbsde_keras.runtime import Tensor, finite
+from fbsde_keras.simulate.euler import Moment
+from fbsde_keras.simulate.rollout import Choice
+from fbsde_keras.simulate.timeline import Timeline
+
+WIDEST_SKIP = 64  # Up to this many components of X, all go straight to the last layer too.
+MOST_INDEXED = 8  # Up to this many components of Y, each gets g's mean gradient times x as input.
+Y0_GAIN = 5.0  # One weight must cover as much ground per iteration as a whole block.
+
+
+class Design(NamedTuple):
+    """The choices that fix what a policy's weights mean.
+
+    Attributes:
+        width: The units in a hidden layer.
+        knots: How many sets of weights span the horizon.
+        extremes: Whether the blocks read a soft maximum and minimum of x.
+        clocked: Whether they read time through a `Clock`.
+    """
+
+    width: int
+    knots: int
+    extremes: bool
+    clocked: bool
+
+
+class Features(NamedTuple):
+    """What the blocks read at a batch of states.
+
+    Attributes:
+        inputs: Time, g(x) and x, each scaled to about unit size, [B, inputs]. With a `Clock`,
+            also the coefficients' levels, since Z, R and u jump where those do.
+        value_inputs: The same with the coefficients' integrals instead, since Y is continuous.
+        shares: Each knot's part in the weights, [groups, knots].
+        left: The fraction of business time that remains, [B, 1].
+        g: g(x), [B, n].
+        extreme_slopes: The gradients of the soft maximum and minimum, if any; each [B, d].
+    """
+
+    inputs: Tensor
+    value_inputs: Tensor
+    shares: Tensor
+    left: Tensor
+    g: Tensor
+    extreme_slopes: list[Tensor]
+
+
+class Policy(Functions):
+    """Y0, the value block and the control block, which both layouts share."""
+
+    def __init__(
+        self, equation: Equation, scales: Scales, timeline: Timeline, design: Design, seed: int
+    ) -> None:
+        super().__init__(equation)
+        self.timeline = timeline
+        self.width, self.knots, self._extremes, _ = design
+        self._random = np.random.default_rng(seed)
+        self.clock = Clock(timeline) if design.clocked else None
+        self.blocks: dict[str, Block] = {}
+        self._shapes = [np.shape(value) for value in scales]
+        # A weight, so that saved weights carry the units that they were trained in.
+        self.units = self._weight("scales", np.concatenate([np.ravel(v) for v in scales]), False)
+        self.start = self._weight("y0", np.zeros(equation.n))
+        rows, d = equation.rows, equation.d
+        self._indexed = d > 1 and not rows.separable and rows.n <= MOST_INDEXED
+        self._summaries = 2 + rows.n * (1 + self._indexed) + 2 * design.extremes
+        self._inputs = self._summaries + d + CLOCK_INPUTS * design.clocked
+        self._skip = 2 if rows.separable else self._summaries + d * (d <= WIDEST_SKIP)
+        self._add_block("y", rows.n, rows.n)
+        if controls := equation.learned_controls:
+            self._add_block("u", controls, controls * rows.separable)
+        self.built = True
+
+    @property
+    def design(self) -> Design:
+        return Design(self.width, self.knots, self._extremes, self.clock is not None)
+
+    @property
+    def scales(self) -> Scales:
+        parts = tf.split(self.units.value, [math.prod(shape) for shape in self._shapes])
+        pairs = zip(parts, self._shapes, strict=True)
+        return Scales(*(v if len(shape) == 1 else tf.reshape(v, shape) for v, shape in pairs))
+
+    @property
+    def y0(self) -> Tensor:
+        """[n]."""
+        scales = self.scales
+        return scales.y0 + Y0_GAIN * scales.y_std * self.start.value
+
+    def set_y0(self, y0: Array) -> None:
+        """Moves Y0, and with it the value function near t = 0."""
+        self.set_scales(y0=y0, level=self.scales.level + (y0 - self.y0))
+        self.start.assign(np.zeros(len(y0), self.dtype))
+
+    @property
+    def named_weights(self) -> dict[str, Any]:
+        kernels = {
+            f"{name}/{index}": kernel
+            for name, block in self.blocks.items()
+            for index, kernel in enumerate(block.kernels)
+        }
+        clock = {"clock": self.clock.table} if self.clock else {}
+        return {"scales": self.units, "y0": self.start, **kernels, **clock}
+
+    def copy(self) -> "Policy":
+        twin = self._blank()
+        twin.inherit(self)
+        return twin
+
+    def inherit(self, other: "Policy") -> None:
+        """Becomes the same function as a policy that is no wider."""
+        self.units.assign(other.units.value)
+        self.start.assign(other.start.value)
+        if self.clock and other.clock:
+            self.clock.table.assign(other.clock.table.value)
+        for name, block in self.blocks.items():
+            block.inherit([kernel.numpy() for kernel in other.blocks[name].kernels])
+
+    def start_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """At t = 0: what the value block's last layer reads, with a 1 for its bias; its value."""
+        scales = self.scales
+        features = self._features(tf.zeros_like(x[:, :1]), x, 1, scales)
+        hidden = self.blocks["y"].first_hidden(features.value_inputs)
+        return tf.concat([hidden, tf.ones_like(x[:, :1])], 1), self._free_value(features, scales)
+
+    def correct_start(self, change: Array) -> None:
+        """Adds `start_features` times `change` [features, n] to the value block at t = 0."""
+        kernel, y_std = self.blocks["y"].kernels[-1], self.scales.y_std.numpy()
+        values = kernel.numpy()
+        values[0, :, : len(y_std)] += np.divide(change, y_std, out=0 * change, where=y_std > 0)
+        kernel.assign(values)
+
+    def set_scales(self, **changes: Array) -> None:
+        scales = self.scales._replace(**changes)
+        self.units.assign(np.concatenate([np.ravel(v) for v in scales]).astype(self.dtype))
+
+    def choice(
+        self,
+        moment: Moment,
+        x: Tensor,
+        wanted: Wanted = LEARNED,
+        groups: int | None = 1,
+        first_is_start: bool = False,
+    ) -> Choice:
+        """`first_is_start` says that row 0 is (0, x0), which saves a pass through a block."""
+        equation, point, weights = self.equation, moment.at(x), None
+        if wanted:
+            scales = self.scales
+            features = self._features(moment.t, x, groups, scales)
+            exposures = bool(wanted & {"z", "r"})
+            if "u" in self.blocks and (exposures or "u" in wanted):
+                point = point._replace(u=self._control(x, features, scales))
+            if "y" in wanted:
+                point = point._replace(y=self._value(x, features, scales, first_is_start))
+            if exposures:
+                point, weights, *_ = self._exposures(point, features, scales, groups)
+        return Choice(equation.complete(point), weights)
+
+    def _blank(self) -> "Policy":
+        return type(self)(self.equation, self.scales, self.timeline, self.design, 0)
+
+    def _exposures(
+        self, point: Point, features: Features, scales: Scales, groups: int | None
+    ) -> Choice:
+        """The point with Z and R."""
+        raise NotImplementedError
+
+    def _weight(self, name: str, value: Array, trainable: bool = True) -> Any:
+        value = value.astype(self.dtype)
+        return self.add_weight(value.shape, lambda *_, **__: value, trainable=trainable, name=name)
+
+    def _add_block(self, name: str, own: int, factors: int) -> None:
+        sizes = [self._inputs, self.width, self.width, own + factors]
+        self.blocks[name] = Block(
+            sizes, self.knots, self._random, (self._skip, own), dtype=self.dtype, name=name
+        )
+
+    def _features(self, t: Tensor, x: Tensor, groups: int | None, scales: Scales) -> Features:
+        equation = self.equation
+        if self.clock:
+            readings = to_each_path(self.clock.read(per_group(t, groups)), t.shape[0])
+            left, *patterns = tf.split(readings, [1, CLOCK_INPUTS, CLOCK_INPUTS], 1)
+        else:
+            left, patterns = tf.nn.relu(equation.end.tensor - t) * equation.per_horizon.tensor, []
+        g = finite(equation.terminal(x))
+        centred = x - scales.x_mean
+        parts = [1 - 2 * left, 3 * tf.sqrt(left) - 2]
+        parts.append((g - scales.g_mean) / (scales.g_std * width_divisor(equation.n)))
+        if self._indexed:
+            parts.append(tf.matmul(centred, scales.slope, transpose_b=True) / scales.index_std)
+        extreme_slopes = []
+        if self._extremes:
+            unit = tf.reduce_mean(scales.x_std)
+            # How sharply the chance of ending in the lead depends on a component's place.
+            sharpness = tf.math.rsqrt((left + 0.03) / math.log(equation.d))
+            for sign in (1, -1):
+                scores = sign * sharpness * (x - tf.reduce_mean(scales.x_mean)) / unit
+                top = tf.reduce_logsumexp(scores, 1, keepdims=True)
+                parts.append((top - math.log(equation.d)) / sharpness - 1)
+                extreme_slopes.append(tf.exp(scores - top) / unit)
+        parts.append(centred / (scales.x_std * width_divisor(equation.d)))
+        place = (1 - per_group(left, groups)) * (self.knots - 1)
+        shares = tf.nn.relu(1 - tf.abs(place - np.arange(self.knots)))
+        inputs = [tf.concat([*parts, each], 1) for each in patterns] or [tf.concat(parts, 1)] * 2
+        return Features(inputs[0], inputs[1], shares, left, g, extreme_slopes)
+
+    def _free_value(self, features: Features, scales: Scales) -> Tensor:
+        """g(x) at the horizon by construction. Towards t = 0, g and its kinks fade out."""
+        shift, factor = tf.split(
+            self.blocks["y"].blend(features.value_inputs, features.shares), 2, 1
+        )
+        swing = factor * tf.minimum(scales.y_std / scales.g_std, 1) * (features.g - scales.g_mean)
+        blend = features.g + features.left * (scales.level + swing - features.g)
+        return blend + tf.sqrt(features.left) * shift * scales.y_std
+
+    def _value(
+        self, x: Tensor, features: Features, scales: Scales, first_is_start: bool = False
+    ) -> Tensor:
+        """The same, bent near the start so as to pass through Y0."""
+        equation = self.equation
+        x0 = equation.start.tensor[None]
+        free = self._free_value(features, scales)
+        if first_is_start:
+            origin = free[:1]
+        else:
+            origin = self._free_value(
+                self._features(tf.zeros_like(x0[:, :1]), x0, 1, scales), scales
+            )
+        near = tf.nn.relu(1 - (1 - features.left) / scales.first_step)
+        if equation.over_region:
+            # The bend has faded to e^-4 at the faces of the box.
+            offset = tf.math.divide_no_nan(2 * (x - x0), equation.extent.tensor)
+            near *= tf.exp(-4 * tf.reduce_sum(tf.square(offset), 1, keepdims=True))
+        return free + near * (self._anchor() - origin)
+
+    def _anchor(self) -> Tensor:
+        return self.y0
+
+    def _control(self, x: Tensor, features: Features, scales: Scales) -> Tensor:
+        equation = self.equation
+        raw = self.blocks["u"].blend(features.inputs, features.shares)
+        if equation.rows.separable:
+            shift, factor = tf.split(raw, 2, 1)
+            raw = shift + factor * (x - scales.x_mean) / scales.x_std
+
+        @tf.custom_gradient
+        def bounded(free: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+            # Past a bound, a gradient that would lead back inside still counts.
+            u = equation.bounded(free)
+            return u, lambda slope: tf.where(slope * (free - u) < 0, tf.zeros_like(slope), slope)
+
+        return bounded(scales.u_mean + scales.u_std * raw)
+
+
+def follows_extremes(equation: Equation) -> bool:
+    """Whether g seems to follow one component at a time, as a best-of or worst-of payoff does."""
+    if equation.d < 3 or equation.rows.separable:
+        return False
+    moved = equation.jacobian(equation.terminal, equation.probes(32).x).numpy()[1:].any(1)
+    return bool(moved.sum(1).max() == 1 and moved.any(0).sum() > 2)
+
+
+def per_group(values: Tensor, groups: int | None) -> Tensor:
+    """The first row of each of `groups` equal runs; every row if that is None."""
+    return values if groups is None else values[:: values.shape[0] // groups]
+
+
+def to_each_path(values: Tensor, batch: int) -> Tensor:
+    """The inverse of `per_group`."""
+    groups, width = values.shape
+    repeated = tf.broadcast_to(values[:, None], [groups, batch // groups, width])
+    return tf.reshape(repeated, [batch, width])

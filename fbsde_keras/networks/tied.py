@@ -1,0 +1,94 @@
+"""Z and R in the layout that `solve` uses."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras.networks.policy import Features, Policy
+from fbsde_keras.networks.scales import Scales, width_divisor
+from fbsde_keras.problem.state import Point
+from fbsde_keras.runtime import Tensor
+from fbsde_keras.simulate.euler import SecondOrder
+from fbsde_keras.simulate.rollout import Choice
+
+MOST_BY_COMPONENT = 64  # Up to this many, Y gets a curvature along each component of X.
+
+
+class TiedPolicy(Policy):
+    """Blocks that read (t, x), with each step's weights interpolated between a few knots.
+
+    Z and R are each a block's own output, plus what they would be if Y were linear in x. The
+    block mixes that slope from guesses: g's gradient at x, its mean gradient, and those of
+    the soft maximum and minimum.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        equation, n = self.equation, self.equation.n
+        guesses, z_entries = 2 + 2 * self._extremes, equation.rows.stored * equation.m
+        several = equation.m > 1 and not equation.rows.separable
+        self._by_component = several and equation.d * n <= MOST_BY_COMPONENT
+        if equation.m:
+            self._add_block("z", z_entries, n * (guesses + 2 + equation.d * self._by_component))
+        if equation.families:
+            factors = guesses * len(equation.families) + 1 + bool(equation.m)
+            self._add_block("r", equation.entries - z_entries, n * factors)
+
+    def _exposures(
+        self, point: Point, features: Features, scales: Scales, groups: int | None
+    ) -> Choice:
+        equation, rows = self.equation, self.equation.rows
+        pace = equation.per_horizon.tensor
+        volatility = scales.spread * equation.per_root_horizon.tensor
+        u = None if point.u is None else tf.stop_gradient(point.u)
+        rest = equation.complete(
+            equation.at_rest(point.t, point.x, features.g, u)._replace(lead=point.lead)
+        )
+        guesses = [equation.jacobian(equation.terminal, point.x), scales.slope[None]]
+        guesses += [each[:, None] * scales.spread[:, None] for each in features.extreme_slopes]
+        # Each entry's scale if all shared Y's variance equally, and less where there are many.
+        noises = 1 if rows.separable else max(1, equation.m + equation.l)
+        unit = rows.across(volatility[None] / (math.sqrt(noises) * width_divisor(noises)))
+
+        def outputs(name: str, like: Sequence[Tensor]) -> tuple[list[Tensor], Iterator[Tensor]]:
+            """A block's own outputs, shaped as `like`, and then its factors, [B, n] each."""
+            flat = self.blocks[name].blend(features.inputs, features.shares)
+            sizes = [math.prod(zero.shape[1:]) for zero in like]
+            parts = tf.split(flat, sizes + [rows.n] * ((flat.shape[1] - sum(sizes)) // rows.n), 1)
+            own = [tf.reshape(part, zero.shape) for part, zero in zip(parts, like, strict=False)]
+            return own, iter(parts[len(like) :])
+
+        def slope(factors: Iterator[Tensor]) -> Tensor:
+            return sum(rows.across(next(factors)) * guess for guess in guesses)
+
+        z, r, exposure = rest.z, [], tf.square(volatility)
+        weights: dict[str, Tensor] = {}
+        by_component = []
+        if equation.m:
+            (own,), factors = outputs("z", [z])
+            z = own * unit + equation.diffusion(rest).finite().pull(slope(factors))
+            exposure += rows.total(tf.square(z))
+            weights |= {"all_of_w": next(factors), "along_z": next(factors)}
+            by_component = list(factors)
+        if equation.families:
+            owns, factors = outputs("r", rest.r)
+            rates = tf.split(scales.rates, [family.sources for family in equation.families])
+            for family, own, rate in zip(equation.families, owns, rates, strict=True):
+                # Higher basis functions are wigglier, and carry less of R.
+                fading = np.minimum(1, 1.5 / (1 + np.arange(family.basis.size)))
+                r.append(
+                    own * ((unit / tf.sqrt(rate))[:, :, None] * fading[:, None])
+                    + family.pull(rest, slope(factors))
+                )
+                exposure += rows.total(tf.reduce_sum(tf.square(r[-1]), 2) * rate)
+            weights |= zip(("along_r", "z_with_r"), factors, strict=False)
+        # Curvature tends to grow with the exposure, as it does for any power of a price.
+        size = tf.stop_gradient(tf.sqrt(exposure * pace / 4))
+        weights = {name: weight * size for name, weight in weights.items()}
+        if by_component:
+            each = size[..., None] / math.sqrt(equation.d)
+            weights["by_component"] = tf.stack(by_component, 2) * each
+        return Choice(point._replace(z=z, r=tuple(r)), SecondOrder(**weights))

@@ -1,0 +1,128 @@
+"""The FBSDE of a control problem, from Pontryagin's principle and automatic differentiation."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras import runtime
+from fbsde_keras.data import Data
+from fbsde_keras.errors import Array
+from fbsde_keras.problem.captured import Captured
+from fbsde_keras.problem.equation import LEARNED, Equation
+from fbsde_keras.problem.family import Nodes
+from fbsde_keras.problem.state import Point
+from fbsde_keras.problem.structure import Structure
+from fbsde_keras.runtime import Tensor
+
+# u stays this far inside a bound, where a reward such as log(u) is still finite.
+RELATIVE_MARGIN, LEAST_MARGIN = 1e-6, 1e-12
+
+
+class Adjoint(Equation):
+    """Y is the marginal value of X: f is the x-gradient of H at fixed u, and g that of G."""
+
+    def __init__(
+        self, problem: Captured, structure: Structure, nodes: Sequence[Nodes] | None = None
+    ) -> None:
+        super().__init__(problem, structure, nodes)
+        for jumps in problem.jumps:
+            if jumps.rate.reads - {"t"}:
+                raise ValueError(
+                    f"{jumps.rate.name} may read only s.t in a Control. This form of the "
+                    "maximum principle holds the jump measure fixed, so it misses the effect of "
+                    "x or u on a rate."
+                )
+        if "u" not in structure.forward_reads | self.terms["reward"].reads:
+            raise ValueError(
+                "No coefficient of this Control reads s.u, so there is nothing to choose."
+            )
+        self.learned_controls = 0 if "argmax" in self.terms else self.controls
+        self.low, self.high = bounds = problem.bounds
+        margin = RELATIVE_MARGIN * np.abs(np.where(np.isinf(bounds), 0, bounds)) + LEAST_MARGIN
+        margin = np.fmin(margin, (self.high - self.low) / 2)
+        self._ends = [
+            Data(self.low + margin[0], self.dtype),
+            Data(self.high - margin[1], self.dtype),
+        ]
+
+    @property
+    def data(self) -> list[Data]:
+        return [*super().data, *self._ends]
+
+    @property
+    def driver_reads(self) -> frozenset[str]:
+        return self.needs(LEARNED)
+
+    def needs(self, reads: frozenset[str]) -> frozenset[str]:
+        if "u" in reads and not self.learned_controls:
+            reads = reads - {"u"} | self.terms["argmax"].reads
+        return super().needs(reads)
+
+    def complete(self, point: Point) -> Point:
+        needed = self.needs(frozenset("u"))
+        if self.learned_controls or any(getattr(point, field) is None for field in needed):
+            return point
+        return point._replace(u=self.bounded(self._on_each_path("argmax", point, self.controls)))
+
+    def bounded(self, u: Tensor) -> Tensor:
+        return tf.minimum(tf.maximum(u, self._ends[0].tensor), self._ends[1].tensor)
+
+    def reward(self, point: Point) -> Tensor:
+        """F, [B, 1]."""
+        return self._on_each_path("reward", point, 1)
+
+    def terminal_reward(self, x: Tensor) -> Tensor:
+        """G, [B, 1]."""
+        return self._on_each_path("terminal_reward", Point(None, x), 1)
+
+    def hamiltonian_terms(self, point: Point) -> list[Tensor]:
+        """F, b.y, tr(sigma^T z) and each family's integral of gamma.R, each [B, 1]."""
+        terms = [self.reward(point)]
+        terms.append(tf.reduce_sum(self.mean_drift(point) * point.y, 1, keepdims=True))
+        if self.m:
+            terms.append(self.diffusion(point).trace(point.z))
+        for family, r in zip(self.families, point.r, strict=True):
+            weighted = r * family.rate(point)[:, None, None]
+            pairs = zip(family.node_sizes(point), family.projection, strict=True)
+            terms.append(
+                sum(size.trace(tf.reduce_sum(weighted * row.tensor, 2)) for size, row in pairs)
+            )
+        return terms
+
+    def hamiltonian(self, point: Point) -> Tensor:
+        """H, [B, 1]."""
+        return sum(self.hamiltonian_terms(point))
+
+    def ascent(self, point: Point) -> Tensor:
+        """The u-gradient of H, [B, controls]."""
+        return runtime.gradient(
+            lambda u: self.hamiltonian(point._replace(u=u)), tf.identity(point.u)
+        )
+
+    def driver(self, point: Point) -> Tensor:
+        # A copy of x, so that the gradient doesn't follow x into the policy or the argmax.
+        return runtime.gradient(lambda x: self.hamiltonian(point._replace(x=x)), point.x + 0)
+
+    def driver_under(self, point: Point, control: Callable[[Tensor], Tensor]) -> Tensor:
+        """f plus (dH/du) (du/dx), which is zero where u maximises H.
+
+        With that term Y is the exact marginal value of the policy, and so right to second order.
+        """
+        if not self.learned_controls:
+            return self.driver(point)
+        ascent = self.ascent(point)
+        return self.driver(point) + runtime.gradient(lambda x: ascent * control(x), point.x + 0)
+
+    def terminal(self, x: Tensor) -> Tensor:
+        return runtime.gradient(self.terminal_reward, x)
+
+    @property
+    def _u_start(self) -> Array:
+        """An admissible control: the middle of two bounds, one past a lone one, or zero."""
+        low, high = self.low, self.high
+        with np.errstate(invalid="ignore"):
+            inside = np.where(
+                np.isinf(high), low + 1, np.where(np.isinf(low), high - 1, (low + high) / 2)
+            )
+        return np.where(np.isinf(high - low) & (low < 0) & (high > 0), 0, inside)

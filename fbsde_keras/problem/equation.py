@@ -1,0 +1,250 @@
+"""A captured problem as functions of the solver's states."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras import runtime
+from fbsde_keras.capture.graph import Read
+from fbsde_keras.data import Data
+from fbsde_keras.errors import Array
+from fbsde_keras.problem.captured import Captured, check_size
+from fbsde_keras.problem.coefficient import Coefficient
+from fbsde_keras.problem.family import MOST_NODES, Family, Nodes, fit_nodes
+from fbsde_keras.problem.layout import Loading, Rows
+from fbsde_keras.problem.state import Point, State, read_input
+from fbsde_keras.problem.structure import Structure
+from fbsde_keras.runtime import Tensor
+
+MOST_ENTRIES = 2**18
+LEARNED = frozenset("yzru")
+# How far probes stray from the start, in turn: in the logarithm, or from a zero in its units.
+PROBE_REACH = (0.1, 0.3, 1.0, 0.03, 2.0)
+
+
+class Equation:
+    """The coefficients b, sigma, gamma, f and g as functions of a `Point`. It never changes.
+
+    Attributes:
+        d, n, m, l: The sizes of X, Y, W and the jump sources.
+        controls: The size of u, which is zero outside a `Control`.
+        learned_controls: The size of the u that a block must give.
+        rows: How Z and R are stored.
+        start, corner, extent: x0, and its box's low corner and widths, as `Data`.
+        end, per_horizon, per_root_horizon: T, 1 / T and its root likewise. XLA would compile a
+            kernel for each division and root.
+    """
+
+    learned_controls = 0
+
+    def __init__(
+        self, problem: Captured, structure: Structure, nodes: Sequence[Nodes] | None = None
+    ) -> None:
+        """Without `nodes`, each family's are fitted at probes."""
+        self.problem, self.structure, self.terms = problem, structure, problem.terms
+        self.dtype, self.horizon, self.box = problem.dtype, problem.horizon, problem.box
+        self.d, self.n, self.m, self.controls, self._sources = problem.sizes
+        self.l, self.rows = problem.sizes.l, Rows(self.n, structure.separable)
+        check_size("Z and R", self.entries, MOST_ENTRIES, "entries that can differ from zero")
+        self.x0, low, high = self.box.centre, self.box.low, self.box.high
+        self.over_region = bool((low < high).any())
+        self.start, self.corner = Data(self.x0, self.dtype), Data(low, self.dtype)
+        self.extent = Data(high - low, self.dtype)
+        self.per_horizon = Data(1 / self.horizon, self.dtype)
+        self.per_root_horizon = Data(self.horizon**-0.5, self.dtype)
+        self.end = Data(self.horizon, self.dtype)
+        self._nodes = nodes
+
+    @functools.cached_property
+    def families(self) -> list[Family]:
+        pairs = list(zip(self.problem.jumps, self._sources, strict=True))
+        nodes = self._nodes or [
+            fit_nodes(jumps.size, sources, self.evaluate, self.probes(MOST_NODES), None)
+            for jumps, sources in pairs
+        ]
+        return [
+            Family(*pair, self.d, self.evaluate, own)
+            for pair, own in zip(pairs, nodes, strict=True)
+        ]
+
+    @property
+    def data(self) -> list[Data]:
+        """Every number in which a problem of the same form could differ."""
+        graphs = [each for term in self.problem.coefficients for each in term.graph.data]
+        marks = [each for family in self.families for each in family.data]
+        region = [self.corner, self.extent] * self.over_region
+        return [
+            self.start,
+            self.end,
+            self.per_horizon,
+            self.per_root_horizon,
+            *region,
+            *graphs,
+            *marks,
+        ]
+
+    @property
+    def entries(self) -> int:
+        """How many numbers Z and R take on one path."""
+        return self.rows.stored * (self.m + sum(s.count * s.basis.size for s in self._sources))
+
+    @property
+    def breadth(self) -> int:
+        """Roughly how many numbers one path holds at one time, for sizing batches."""
+        loadings = [self.terms["diffusion"], *(jumps.size for jumps in self.problem.jumps)]
+        # XLA fuses most of a matrix, and of the nodes of an integral, into what reads them.
+        matrices = sum(int(np.prod(term.shape)) for term in loadings if term.batched) // 4
+        integrates = any(term.integrates for term in self.problem.coefficients)
+        integrals = 32 * self.n * self.l * integrates
+        return integrals + self.entries + self.rows.stored * self.d + matrices
+
+    @property
+    def forward_reads(self) -> frozenset[str]:
+        """Which of y, z, r and u the step of X needs."""
+        return self.needs(self.structure.forward_reads)
+
+    @property
+    def driver_reads(self) -> frozenset[str]:
+        """Which of y, z, r and u the driver needs."""
+        return self.needs(self.terms["driver"].reads)
+
+    @property
+    def reads(self) -> frozenset[str]:
+        """Which of y, z and r any coefficient needs."""
+        return (self.driver_reads | self.forward_reads) - {"u"}
+
+    def needs(self, reads: frozenset[str]) -> frozenset[str]:
+        """The learned quantities behind the fields that a coefficient reads."""
+        if "r" in reads:  # s.integrate evaluates the rates.
+            reads = reads.union(*(jumps.rate.reads for jumps in self.problem.jumps))
+        return reads & LEARNED
+
+    def checked_on(self, states: Point) -> "Equation":
+        """Itself if each family's nodes fit its size at these states, or else with more nodes."""
+        nodes = [family.nodes for family in self.families]
+        for index, (family, sources) in enumerate(zip(self.families, self._sources, strict=True)):
+            if len(family.law.atoms) == 1 or len(family.nodes.marks) == MOST_NODES:
+                continue
+            if len(rows := family.misfits(states)):
+                # From the worst to the mildest, which may each miss for another reason.
+                chosen = rows[np.linspace(0, len(rows) - 1, min(len(rows), MOST_NODES), dtype=int)]
+                missed = states.map(functools.partial(tf.gather, indices=chosen))
+                nodes[index] = fit_nodes(
+                    family.size_term, sources, self.evaluate, missed, family.nodes
+                )
+        pairs = zip(nodes, self.families, strict=True)
+        if all(len(new.marks) <= len(family.nodes.marks) for new, family in pairs):
+            return self
+        return type(self)(self.problem, self.structure, nodes)
+
+    def reader(self, point: Point, w: Tensor = None) -> Read:
+        """The inputs of a captured function, by name."""
+
+        def rates() -> list[Tensor]:
+            pairs = zip(self.problem.jumps, self._sources, strict=True)
+            return [self.evaluate(jumps.rate, point) * own.mass.tensor for jumps, own in pairs]
+
+        def read(name: str) -> Tensor:
+            if name == "w":
+                return w
+            if name == "x" and point.lead is not None:  # Timers are read at the same time as t.
+                timers = np.isin(np.arange(self.d), self.structure.timers)
+                moved = point.x + self.drift(point._replace(lead=None)) * point.lead
+                return tf.where(timers, moved, point.x)
+            return read_input(name, point, self.rows, self.problem.sizes, rates)
+
+        return read
+
+    def evaluate(self, term: Coefficient, point: Point, w: Tensor = None) -> Tensor:
+        """A term's value, with a leading axis of B or 1."""
+        return term(self.reader(point, w), point.x.shape[0])
+
+    def state(self, point: Point) -> State:
+        """The point as a user sees it, with Z and R as whole matrices."""
+        return State(self.reader(point), "txyzru")
+
+    def complete(self, point: Point) -> Point:
+        """The point with whatever follows from its other fields by formula."""
+        return point
+
+    def bounded(self, u: Tensor) -> Tensor:
+        """The nearest admissible control."""
+        return u
+
+    def drift(self, point: Point) -> Tensor:
+        """b, broadcastable to [B, d]."""
+        return self.evaluate(self.terms["drift"], point)
+
+    def mean_drift(self, point: Point) -> Tensor:
+        """b plus the mean effect of raw jumps: the drift once all jumps are compensated."""
+        raw = (family for family in self.families if not family.compensated)
+        return self.drift(point) + sum(f.mean_size(point).move(f.rate(point)) for f in raw)
+
+    def diffusion(self, point: Point) -> Loading:
+        values = self.evaluate(self.terms["diffusion"], point)
+        if len(values.shape) == 2:
+            values = tf.broadcast_to(values, [values.shape[0], self.d])
+        return Loading(values)
+
+    def driver(self, point: Point) -> Tensor:
+        """f, [B, n]."""
+        return self._on_each_path("driver", point, self.n)
+
+    def driver_under(self, point: Point, control: Callable[[Tensor], Tensor]) -> Tensor:
+        """The driver that the estimate uses, given the learned u as a function of x."""
+        return self.driver(point)
+
+    def terminal(self, x: Tensor) -> Tensor:
+        """g, [B, n]."""
+        return self._on_each_path("terminal", Point(None, x), self.n)
+
+    def jacobian(self, function: Any, x: Tensor) -> Tensor:
+        """The x-gradient [B, stored rows, d] of a function from [B, d] to [B, n]; 0 if singular."""
+        rows = self.rows
+        slope = runtime.gradient(lambda copies: rows.own(function(copies)), rows.copies(x))
+        return rows.stack(runtime.finite(slope))
+
+    def exposures(self, point: Point, slope: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Z and R if Y were linear in x, with the gradient `slope` [B, stored rows, d]."""
+        z = self.diffusion(point).finite().pull(slope) if self.m else point.z
+        return z, tuple(family.pull(point, slope) for family in self.families)
+
+    def at_rest(self, t: Tensor, x: Tensor, y: Tensor, u: Tensor = None) -> Point:
+        """A point with Z = R = 0."""
+        shape = [x.shape[0], self.rows.stored]
+        r = tuple(tf.zeros([*shape, s.basis.size, s.count], self.dtype) for s in self._sources)
+        return Point(t, x, y, tf.zeros([*shape, self.m], self.dtype), r, u)
+
+    def probes(self, batch: int, seed: int = 0) -> Point:
+        """Fixed, scattered states for trying out coefficients. The first is the start."""
+        random = np.random.RandomState(seed)
+        reach = np.resize(PROBE_REACH, batch) * (np.arange(batch) > 0)
+
+        def around(centre: Any, *shape: int) -> Tensor:
+            noise = random.normal(size=(batch, *shape)) * reach.reshape(-1, *[1] * len(shape))
+            return tf.constant(np.where(centre == 0, noise, centre * np.exp(noise)), self.dtype)
+
+        t = tf.constant(random.uniform(size=(batch, 1)) * (reach > 0)[:, None], self.dtype)
+        stored = self.rows.stored
+        return Point(
+            t * self.horizon,
+            around(self.x0, self.d),
+            around(self._y_start, self.n),
+            around(0, stored, self.m),
+            tuple(around(0, stored, each.basis.size, each.count) for each in self._sources),
+            self.bounded(around(self._u_start, self.controls)),
+        )
+
+    @functools.cached_property
+    def _y_start(self) -> Array:
+        return runtime.finite(self.terminal(self.start.tensor[None]))[0].numpy().astype(float)
+
+    @property
+    def _u_start(self) -> Array:
+        return np.zeros(0)
+
+    def _on_each_path(self, name: str, point: Point, size: int) -> Tensor:
+        return tf.broadcast_to(self.evaluate(self.terms[name], point), [point.x.shape[0], size])

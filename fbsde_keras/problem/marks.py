@@ -1,0 +1,203 @@
+"""Laws of marks as tables of atoms, with the basis in which R depends on the mark.
+
+One table feeds the sampler, the compensator and the basis, so they agree exactly.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from fbsde_keras.data import Data
+from fbsde_keras.errors import Array, brief
+
+ATOMS = 4096
+WIDEST_SCORE = 6.0  # A table leaves out tails of probability 1e-9.
+LONGEST_LATTICE = 2**16
+INTEGRATION_CELLS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Law:
+    """A measure on marks.
+
+    Attributes:
+        atoms: The marks, ascending.
+        weights: Their probabilities.
+        mass: The measure's total, by which a family's rate is multiplied.
+        diffused: Indices of atoms that stand for small jumps, whose counts are made Gaussian.
+        distortion: What that changes in an expectation, in standard deviations of the payoff.
+    """
+
+    atoms: Array
+    weights: Array
+    mass: float = 1.0
+    diffused: tuple[int, ...] = ()
+    distortion: float = 0.0
+
+    @functools.cached_property
+    def jumping(self) -> Array:
+        """The weights of the atoms that arrive as jumps; zero for the diffused ones."""
+        weights = self.weights.copy()
+        weights[list(self.diffused)] = 0
+        return weights
+
+    @functools.cached_property
+    def rule(self) -> tuple[Array, Array]:
+        """Nodes and weights for integrals over the law: two Gauss points to a run of atoms."""
+        if len(self.atoms) <= 2 * INTEGRATION_CELLS:
+            return self.atoms, self.weights
+        scores = special.ndtri(np.clip(np.cumsum(self.weights) - self.weights / 2, 1e-7, 1 - 1e-7))
+        cell = np.unique(np.round(scores * (INTEGRATION_CELLS / 10.5)), return_inverse=True)[1]
+        mass = np.bincount(cell, self.weights)
+        mean = np.bincount(cell, self.weights * self.atoms) / mass
+        var, third = (
+            np.bincount(cell, self.weights * (self.atoms - mean[cell]) ** power) / mass
+            for power in (2, 3)
+        )
+        shift = np.divide(third, 2 * var, out=np.zeros_like(var), where=var > 0)
+        reach = np.sqrt(var + shift**2)
+        lean = np.divide(shift, reach, out=np.zeros_like(var), where=reach > 0)
+        nodes = np.concatenate([mean + shift - reach, mean + shift + reach])
+        return nodes, np.concatenate([mass * (1 + lean), mass * (1 - lean)]) / 2
+
+    def tail_share(self, values: Array) -> float:
+        """The part of the mean of non-negative `values` [atoms] that the farthest tails give."""
+        below, above = np.cumsum(self.weights), np.cumsum(self.weights[::-1])[::-1]
+        parts = values * self.weights
+        return float(parts[np.minimum(below, above) < 1e-8].sum() / max(parts.sum(), 1e-300))
+
+
+UNMARKED = Law(np.ones(1), np.ones(1))
+
+
+def check_distribution(marks: Any) -> None:
+    """Refuses anything but one SciPy distribution with valid parameters."""
+    if not (hasattr(marks, "ppf") or hasattr(marks, "icdf")):
+        raise TypeError(
+            "marks must be a one-dimensional SciPy distribution, such as stats.norm(0, 0.1); "
+            f"got {brief(marks)}."
+        )
+    try:
+        low = np.asarray(marks.support()[0], float)
+    except TypeError:
+        raise TypeError(f"marks needs its shape parameters; got {brief(marks)}.") from None
+    if low.size != 1:
+        raise ValueError(
+            f"marks must be one distribution; got parameters of shape {list(low.shape)}. "
+            "Rescale w inside size, or give a list of Jumps."
+        )
+    if np.isnan(low).any():
+        raise ValueError("marks has invalid parameters, such as a NaN or a negative scale.")
+
+
+def tabulate(marks: Any) -> Law:
+    """The table of a SciPy distribution, frozen or new-style."""
+    atoms, weights = _atoms(marks)
+    if not (np.isfinite(atoms).all() and abs(weights.sum() - 1) < 1e-6):
+        raise ValueError(f"marks must have finite quantiles; got {brief(marks)}.")
+    atoms, place = np.unique(atoms[weights > 0], return_inverse=True)
+    weights = np.bincount(place, weights[weights > 0])
+    return Law(atoms, weights / weights.sum())
+
+
+def _atoms(marks: Any) -> tuple[Array, Array]:
+    if hasattr(marks, "components"):
+        parts = [_atoms(component) for component in marks.components]
+        weights = [share * part[1] for share, part in zip(marks.weights, parts, strict=True)]
+        return np.concatenate([part[0] for part in parts]), np.concatenate(weights)
+    lower, upper = (marks.ppf, marks.isf) if hasattr(marks, "ppf") else (marks.icdf, marks.iccdf)
+    listed = getattr(marks, "dist", marks)
+    if hasattr(listed, "xk"):
+        return listed.xk + (marks.support()[0] - listed.xk[0]), listed.pk
+    if hasattr(marks, "pmf") and marks.pmf(middle := np.ravel(lower(0.5))[0]) > 0:
+        # SciPy finds far discrete quantiles by summing, which heavy tails make endless.
+        lattice = middle + np.arange(-LONGEST_LATTICE, LONGEST_LATTICE + 1)
+        weights = marks.pmf(lattice)
+        if weights.sum() < 1 - 1e-8:
+            raise ValueError(
+                f"Discrete marks must lie within {LONGEST_LATTICE:,} steps of their median; "
+                f"{1 - weights.sum():.1e} of the probability lies beyond. Use a continuous law."
+            )
+        return lattice[weights > 1e-14], weights[weights > 1e-14]
+    edges = np.linspace(-WIDEST_SCORE, 0, ATOMS // 2 + 1)
+    tails = special.ndtr((edges[:-1] + edges[1:]) / 2)
+    weights = np.diff(special.ndtr(edges))
+    return np.concatenate([lower(tails), upper(tails)]).astype(float), np.tile(weights, 2)
+
+
+class Basis:
+    """Up to `size` piecewise-linear functions of the mark, orthonormal under its law.
+
+    The first is the constant 1, so R's first coefficient is its mean over the marks.
+
+    Attributes:
+        ends, corners: The functions are combinations of `hinges` at these.
+        mixing: Those combinations, [hinges, size].
+        table: The functions at the law's atoms, [atoms, size].
+    """
+
+    def __init__(self, law: Law, size: int) -> None:
+        knots = law.atoms if len(law.atoms) <= size else _knots(law, size)
+        span = knots[-1] - knots[0] or 1.0
+        # Linear for a while past the outer knots, then flat, so heavy tails stay bounded.
+        self.ends = np.array([knots[0] - span, knots[-1] + span])
+        self.corners = np.concatenate([self.ends[:1], knots[1:-1]])[: len(knots) - 1]
+        self.size = len(knots)
+        values = hinges(law.atoms, self.ends, self.corners)
+        triangle = np.linalg.qr(values * np.sqrt(law.weights)[:, None], mode="r")
+        self.mixing = np.linalg.inv(triangle) * np.sign(np.diag(triangle))
+        self.table = values @ self.mixing
+
+    def __call__(self, w: Array) -> Array:
+        """The functions at marks [Q], as [Q, size]."""
+        return hinges(w, self.ends, self.corners) @ self.mixing
+
+
+def hinges(w: Array, ends: Array, corners: Array) -> Array:
+    """For marks [Q] clipped to the ends: 1, and how far each is past each corner."""
+    past = np.maximum(np.clip(w, *ends)[:, None] - corners, 0)
+    return np.column_stack([np.ones(len(w)), past])
+
+
+class Sources:
+    """How many sources a jump family has, their law of marks, and R's basis for them.
+
+    Attributes:
+        data: The numbers that a compiled program takes as arguments.
+    """
+
+    def __init__(self, law: Law, count: int, basis_size: int, dtype: str) -> None:
+        self.law, self.count, self.basis = law, count, Basis(law, basis_size)
+        basis, (nodes, weights) = self.basis, law.rule
+        self.mass, self.ends = Data(law.mass, dtype), Data(basis.ends[:, None], dtype)
+        self.corners, self.mixing = Data(basis.corners[:, None], dtype), Data(basis.mixing, dtype)
+        self.rule_nodes, self.rule_weights = Data(nodes, dtype), Data(weights, dtype)
+        self.rule_basis = Data(basis(nodes), dtype)
+        self.data = [each for each in vars(self).values() if isinstance(each, Data)]
+
+
+def _knots(law: Law, size: int) -> Array:
+    # Most of a Levy measure's mass is tiny jumps, so there the knots follow the variance.
+    weights = law.weights * law.atoms**2 if law.diffused else law.weights
+    levels = special.ndtr(np.linspace(-2.2, 2.2, size)) * weights.sum()
+    knots = np.unique(law.atoms[np.searchsorted(np.cumsum(weights), levels)])
+    return knots if len(knots) > 1 else law.atoms[[0, -1]]
+
+
+def alias_table(weights: Array) -> tuple[Array, Array]:
+    """Walker's table, padded to a power of two: each column's chance to stay, and its other."""
+    size = 1 << max(1, (len(weights) - 1).bit_length())
+    heights = (np.pad(weights, (0, size - len(weights))) * size / weights.sum()).tolist()
+    others = np.full(size, weights.argmax(), np.int32)
+    short = [i for i, height in enumerate(heights) if height < 1]
+    tall = [i for i, height in enumerate(heights) if height >= 1]
+    while short and tall:
+        low, high = short.pop(), tall[-1]
+        others[low] = high
+        heights[high] -= 1 - heights[low]
+        if heights[high] < 1:
+            short.append(tall.pop())
+    return np.round(np.array(heights) * 2.0**40).astype(np.int64), others

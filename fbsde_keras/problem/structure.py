@@ -1,0 +1,123 @@
+"""What is assumed about a problem for speed. All of it is proved from the captured graphs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras.capture import dependence
+from fbsde_keras.capture.dependence import ADDITIVE, BATCH, FIRST, MIXED, SHARED, ZERO
+from fbsde_keras.errors import Array
+from fbsde_keras.problem.captured import Captured
+from fbsde_keras.problem.coefficient import Coefficient
+
+# `s.integrate` has an entry for each node, component and source. Past this many, its labels
+# would take more memory than the proof could save.
+MOST_LABELS = 2**27
+TERMINAL = ("terminal", "terminal_reward")
+
+
+class Structure(NamedTuple):
+    """A problem's dependencies.
+
+    Attributes:
+        separable: Whether each component of the state has its own noise and reads only itself.
+            Z and R are then diagonal.
+        noise_reads: The fields of `s` that sigma and the jumps read.
+        forward_reads: Those that any coefficient of X reads.
+        timers: The components of X that move, and are functions of time alone.
+        reads_time: Whether any coefficient can read t or a timer.
+    """
+
+    separable: bool
+    noise_reads: frozenset[str]
+    forward_reads: frozenset[str]
+    timers: tuple[int, ...]
+    reads_time: bool
+
+
+def prove_structure(problem: Captured) -> Structure:
+    noise = [problem.terms["diffusion"], *(term for each in problem.jumps for term in each[:2])]
+    noise_reads = frozenset().union(*(term.reads for term in noise)) - {"w"}
+    timers = _timers(problem)
+    return Structure(
+        has_diagonal_shapes(problem) and all(_apart(problem, t) for t in problem.coefficients),
+        noise_reads,
+        noise_reads | problem.terms["drift"].reads,
+        timers,
+        any(follows_time(term, timers) for term in problem.coefficients),
+    )
+
+
+def follows_time(term: Coefficient, timers: tuple[int, ...]) -> bool:
+    """Whether a term is read along paths, and can read t or a timer."""
+    return "t" in term.reads or (bool(timers) and "x" in term.reads and term.name not in TERMINAL)
+
+
+def has_diagonal_shapes(problem: Captured) -> bool:
+    """Whether Y, W, u and each jump family have one component for each of X's."""
+    d, n, _, controls, sources = problem.sizes
+    loadings = [problem.terms["diffusion"], *(each.size for each in problem.jumps)]
+    sized = n == d > 1 and controls in (0, d) and all(each.count == d for each in sources)
+    return sized and all(len(term.shape) == 1 for term in loadings)
+
+
+def _timers(problem: Captured) -> tuple[int, ...]:
+    """Components with no noise, whose drift reads only t and other such components."""
+    d, drift = problem.sizes.d, problem.terms["drift"]
+
+    def by_component(term: Coefficient, deterministic: Array) -> Array:
+        known = {"t": np.array(SHARED), "x": np.where(deterministic, SHARED, MIXED)}
+        found = _labels(problem, term, lambda name, _: known.get(name, np.array(MIXED)))
+        return np.broadcast_to(found.max((0, *range(2, found.ndim))), d)
+
+    deterministic = np.ones(d, bool)
+    for loading in (problem.terms["diffusion"], *(each.size for each in problem.jumps)):
+        deterministic &= by_component(loading, np.zeros(d, bool)) == ZERO
+        if not deterministic.any():
+            return ()
+    while True:
+        drifts = by_component(drift, deterministic)
+        if (drifts[deterministic] <= SHARED).all():
+            return tuple(np.flatnonzero(deterministic & (drifts == SHARED)).tolist())
+        deterministic &= drifts <= SHARED
+
+
+def _apart(problem: Captured, term: Coefficient) -> bool:
+    """Whether entry j of a term reads only component j. A reward may be a sum of such entries."""
+    d = problem.sizes.d
+    own = FIRST + np.arange(d)
+
+    def label(name: str, shape: list[int]) -> Array:
+        if name in ("x", "y", "u", "w"):
+            return own
+        if name == "rates":
+            moving = [bool(each.rate.reads - {"t"}) for each in problem.jumps]
+            return np.where(np.array(moving)[:, None], own, SHARED).ravel()
+        if name in ("z", "r", "rule_r", "r_hinges"):
+            diagonal = np.tile(np.where(np.eye(d, dtype=bool), own, ZERO), shape[-1] // d)
+            return diagonal[:, None] if name == "r_hinges" else diagonal
+        return np.array(SHARED)
+
+    found = _labels(problem, term, label)
+    if term.name in ("reward", "terminal_reward"):
+        return bool((found <= ADDITIVE).all())
+    return bool(((found <= SHARED) | (found == own)).all())
+
+
+def _labels(problem: Captured, term: Coefficient, label: Callable[[str, list], Array]) -> Array:
+    """The labels of a term's value, [., *shape], from those of each input and its shape."""
+    shapes = {
+        name: [BATCH if size is None else size for size in term.specs[name]]
+        for name in term.graph.reads
+    }
+    unknown = np.full((1, *term.shape), MIXED)
+    if any(np.prod(shape) > MOST_LABELS for shape in shapes.values()):
+        return unknown
+    inputs = {name: np.broadcast_to(label(name, shape), shape) for name, shape in shapes.items()}
+    try:
+        found = dependence.labels(term.graph, inputs.__getitem__, problem.dtype)
+    except tf.errors.OpError:  # Such as an index that is out of range at the state it tries.
+        return unknown
+    return np.reshape(found, (-1, *term.shape))

@@ -1,1 +1,0 @@
-"""How paths are made: random numbers, jump clocks and the Euler step."""

@@ -1,0 +1,1 @@
+"""A trained policy as functions of any number of states, and as a SavedModel."""

@@ -1,0 +1,253 @@
+"""The Euler step of X and of Y."""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras.problem.equation import Equation
+from fbsde_keras.problem.state import Point
+from fbsde_keras.runtime import Tensor
+from fbsde_keras.simulate.grid import Steps
+from fbsde_keras.simulate.jumps import Clocks, JumpNoise, JumpSampler
+from fbsde_keras.simulate.noise import BROWNIAN, JUMPS, READING, START, Noise
+
+
+class Moment(NamedTuple):
+    """One step's place in time; or all steps', with a row for each step and path.
+
+    Attributes:
+        index: The step's number.
+        t: Its start, [B, 1].
+        reading: The time at which its coefficients are read, [B, 1]. It is uniform over the step,
+            so whatever they do between two nodes counts in full, as noise that the error bar sees.
+        dt: Its length.
+        lead: As in `Point`.
+    """
+
+    index: Tensor
+    t: Tensor
+    reading: Tensor
+    dt: Tensor = None
+    lead: Tensor = None
+
+    def at(self, x: Tensor) -> Point:
+        """The point at which the step reads its coefficients."""
+        return Point(self.reading, x, lead=self.lead)
+
+
+class Position(NamedTuple):
+    """A batch of paths between two steps: X [B, d], the jump clocks, and a fault code."""
+
+    x: Tensor
+    clocks: tuple[Clocks, ...]
+    fault: Tensor
+
+
+class Increments(NamedTuple):
+    """One step's noise: dW [B, m], and each family's jumps."""
+
+    brownian: Tensor
+    jumps: tuple[JumpNoise, ...]
+
+
+class SecondOrder(NamedTuple):
+    """Terms of Y's step that have mean zero, or their weights. Each is [B, n], or None if absent.
+
+    With any weights Y stays a martingale. Good ones take up the noise that Y's curvature leaves
+    in an Euler step.
+
+    Attributes:
+        all_of_w: The sum of dW^2 - dt over W's components.
+        along_z: The same for W's component in the direction of Z.
+        along_r: The square of the jump term, less its quadratic variation.
+        z_with_r: The product of the diffusive and the jump term.
+        by_component: The squared move of each component of X, less its mean; [B, n, d].
+    """
+
+    all_of_w: Tensor = None
+    along_z: Tensor = None
+    along_r: Tensor = None
+    z_with_r: Tensor = None
+    by_component: Tensor = None
+
+
+class Scheme:
+    """A batch of paths on a grid. A path's number and the seed fix all of its noise."""
+
+    def __init__(self, equation: Equation, seed: Tensor, paths: Tensor, grid: Steps) -> None:
+        self.equation, self.grid, self.steps = equation, grid, grid.count
+        self.noise = Noise(seed, paths, equation.dtype)
+        self.batch = self.noise.batch
+        self._samplers = [
+            JumpSampler(family, self.noise, JUMPS + 4 * index)
+            for index, family in enumerate(equation.families)
+        ]
+
+    def moment(self, index: Tensor) -> Moment:
+        start, dt, _ = self._row(index)
+        t = tf.fill([self.batch, 1], start)
+        if not self.equation.structure.reads_time:
+            return Moment(index, t, t, dt)
+        return self.read_at(
+            Moment(index, t, t, dt), _within(t, dt, self.noise.uniform(READING, index, 1))
+        )
+
+    def moments(self) -> Moment:
+        """Of all steps of a fixed grid, each field [steps * B, 1]."""
+        t, dt = (
+            tf.reshape(tf.broadcast_to(column, [self.steps, self.batch]), [-1, 1])
+            for column in tf.split(self.grid.table, 3, 1)[:2]
+        )
+        if not self.equation.structure.reads_time:
+            return Moment(None, t, t, dt)
+        places = tf.reshape(tf.transpose(self.noise.uniform(READING, 0, self.steps)), [-1, 1])
+        return self.read_at(Moment(None, t, t, dt), _within(t, dt, places))
+
+    def read_at(self, moment: Moment, reading: Tensor) -> Moment:
+        lead = reading - moment.t if self.equation.structure.timers else None
+        return moment._replace(reading=reading, lead=lead)
+
+    def start(self, x: Tensor = None) -> Position:
+        """Paths at `x`, [d] or [B, d]; by default at x0, or spread over its box."""
+        equation = self.equation
+        if x is None and equation.over_region:
+            # Denser towards the faces, where a fit has data on one side only.
+            place = tf.sin(self.noise.uniform(START, 0, equation.d) * (np.pi / 2)) ** 2
+            x = place * equation.extent.tensor + equation.corner.tensor
+        x = equation.start.tensor if x is None else tf.cast(x, equation.dtype)
+        x = tf.broadcast_to(x, [self.batch, equation.d])
+        return Position(x, tuple(sampler.start() for sampler in self._samplers), tf.constant(0))
+
+    def forward(
+        self, position: Position, point: Point, moment: Moment, tilt: Tensor = None
+    ) -> tuple[Position, Increments]:
+        """One step of X from `point`: drift and diffusion, then each family's jumps.
+
+        `tilt` [B, m] is a drift for W.
+        """
+        equation, dt = self.equation, moment.dt
+        brownian = self._brownian(BROWNIAN, moment, equation.m)
+        if tilt is not None:
+            brownian += tilt * dt
+        x = position.x + equation.drift(point) * dt
+        if equation.m:
+            x += equation.diffusion(point).move(brownian)
+        jumps, clocks, fault = [], [], position.fault
+        for sampler, before in zip(self._samplers, position.clocks, strict=True):
+            width = sampler.family.sources * len(sampler.family.small_jumps)
+            small = self._brownian(sampler.small_stream, moment, width)
+            x, noise, after, found = sampler.step(point, x, before, dt, moment.index, small)
+            jumps.append(noise)
+            clocks.append(after)
+            fault = tf.maximum(fault, found)
+        return Position(x, tuple(clocks), fault), Increments(brownian, tuple(jumps))
+
+    def martingales(self, point: Point, increments: Increments) -> tuple[Tensor, Tensor]:
+        """Z dW and the integral of R dN~ over a step, each [B, n]."""
+        rows = self.equation.rows
+        zero = tf.zeros([point.x.shape[0], rows.n], self.equation.dtype)
+        diffusive = rows.total(point.z * increments.brownian[:, None]) if self.equation.m else zero
+        pairs = zip(point.r, increments.jumps, strict=True)
+        return diffusive, sum(
+            (rows.total(tf.reduce_sum(r * dm.basis[:, None], 2)) for r, dm in pairs), zero
+        )
+
+    def backward(
+        self,
+        point: Point,
+        increments: Increments,
+        driver: Tensor,
+        dt: Tensor,
+        weights: SecondOrder | None = None,
+    ) -> Tensor:
+        """The change in Y over one step, [B, n], with second-order terms if given weights."""
+        diffusive, jumping = self.martingales(point, increments)
+        change = diffusive + jumping - driver * dt
+        if weights is None:
+            return change
+        fixed = point.map(tf.stop_gradient)
+        terms = self._second_order(fixed, increments, tf.stop_gradient(diffusive), dt)
+        for weight, term in zip(weights, terms, strict=True):
+            if term is not None:
+                change += weight * term
+        if weights.by_component is not None:
+            squares = self._by_component(fixed, increments, dt)
+            change += tf.reduce_sum(weights.by_component * squares[:, None], 2)
+        return change
+
+    def no_increments(self) -> Increments:
+        """Zeros, in the shapes of one step's noise."""
+        equation, dtype = self.equation, self.equation.dtype
+        jumps = tuple(
+            JumpNoise(
+                tf.zeros([self.batch, family.basis.size, family.sources], dtype),
+                tf.zeros([self.batch, family.sources], dtype),
+            )
+            for family in equation.families
+        )
+        return Increments(tf.zeros([self.batch, equation.m], dtype), jumps)
+
+    def _row(self, index: Tensor) -> list[Tensor]:
+        return tf.unstack(tf.gather(self.grid.table, index))
+
+    def _brownian(self, stream: int, moment: Moment, width: int) -> Tensor:
+        noise, draws = self.noise, self.grid.draws
+        if not width:
+            return tf.zeros([self.batch, 0], noise.dtype)
+        deviation = self._row(moment.index)[2]
+        if isinstance(draws, int) and draws == 1:
+            return noise.normal(stream, moment.index, width) * deviation
+        flat = [self.batch * width]
+
+        def add(draw: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+            at = tf.fill(flat, moment.index * draws + draw)
+            return draw + 1, total + noise.normal(stream, at, width)
+
+        _, total = tf.while_loop(
+            lambda draw, _: draw < draws, add, (0, tf.zeros(flat, noise.dtype))
+        )
+        return tf.reshape(total, [-1, width]) * deviation
+
+    def _by_component(self, point: Point, increments: Increments, dt: Tensor) -> Tensor:
+        """[B, d], of size dt."""
+        sigma = self.equation.diffusion(point)
+        if sigma.diagonal:
+            return tf.square(increments.brownian) - dt
+        variance = tf.reduce_sum(tf.square(sigma.values), 2)
+        return tf.math.divide_no_nan(
+            tf.square(sigma.move(increments.brownian)) - variance * dt, variance
+        )
+
+    def _second_order(
+        self, point: Point, increments: Increments, diffusive: Tensor, dt: Tensor
+    ) -> SecondOrder:
+        equation, rows = self.equation, self.equation.rows
+        terms = SecondOrder()
+        if equation.m:
+            squares = rows.total((tf.square(increments.brownian) - dt)[:, None])
+            along = tf.math.divide_no_nan(diffusive, tf.sqrt(rows.total(tf.square(point.z))))
+            terms = terms._replace(
+                all_of_w=squares * (1 if rows.separable else equation.m**-0.5),
+                along_z=tf.square(along) - dt,
+            )
+        if equation.families:
+            move = variation = power = 0
+            for family, r, noise in zip(equation.families, point.r, increments.jumps, strict=True):
+                direction = family.direction.tensor
+                weight = tf.reduce_sum(r * direction, 2)
+                move += rows.total(weight * tf.reduce_sum(noise.basis * direction, 1)[:, None])
+                variation += rows.total(tf.square(weight) * noise.squares[:, None])
+                power += rows.total(tf.square(weight) * family.rate(point)[:, None])
+            terms = terms._replace(
+                along_r=tf.math.divide_no_nan(tf.square(move) - variation, power)
+            )
+            if equation.m:
+                terms = terms._replace(z_with_r=along * tf.math.divide_no_nan(move, tf.sqrt(power)))
+        return terms
+
+
+def _within(t: Tensor, dt: Tensor, place: Tensor) -> Tensor:
+    """A time in a step, kept short of its end, since a driver may be singular at the horizon."""
+    short_of_one = 1 - 4 * float(np.finfo(t.dtype.as_numpy_dtype).eps)
+    return tf.minimum(t + place * dt, (t + dt) * short_of_one)

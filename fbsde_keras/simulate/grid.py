@@ -1,0 +1,65 @@
+"""Time grids."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from fbsde_keras.data import Data
+from fbsde_keras.errors import Array
+from fbsde_keras.runtime import Tensor
+
+MOST_STEPS = 4096  # For training, or for a user's own simulation.
+MOST_FED_STEPS = 2**15  # For a program that runs on any grid.
+
+
+class Steps(NamedTuple):
+    """A grid as a program reads it. The numbers are integers, or tensors in a program for any grid.
+
+    Attributes:
+        table: For each step: its start, its length, and the standard deviation of each draw.
+        count: The number of steps.
+        draws: The normal draws that add up to one step's dW.
+    """
+
+    table: Tensor
+    count: Tensor
+    draws: Tensor
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Grid:
+    """Nodes from 0 to the horizon.
+
+    Grids that are split from the same one follow the same paths if `steps * draws` is the same.
+    """
+
+    nodes: Array
+    dtype: str
+    draws: int = 1
+
+    @property
+    def steps(self) -> int:
+        return len(self.nodes) - 1
+
+    def split(self, parts: int, draws: int = 1) -> "Grid":
+        """Each step in so many equal parts, which keeps every date on the grid."""
+        places = np.arange(self.steps * parts + 1) / parts
+        return Grid(np.interp(places, range(self.steps + 1), self.nodes), self.dtype, draws)
+
+    @functools.cached_property
+    def data(self) -> Data:
+        lengths = np.diff(self.nodes)
+        columns = self.nodes[:-1], lengths, np.sqrt(lengths / self.draws)
+        return Data(np.column_stack(columns), self.dtype)
+
+    def fixed(self) -> Steps:
+        """For a program whose loop has a known length, as one that stores each step needs."""
+        return Steps(self.data.tensor, self.steps, self.draws)
+
+    @functools.cached_property
+    def fed(self) -> Steps:
+        """Arrays whose shapes are the same for every grid, so that one program runs on all."""
+        padded = np.pad(self.data.array, [(0, MOST_FED_STEPS - self.steps), (0, 0)])
+        return Steps(padded, np.int32(self.steps), np.int32(self.draws))

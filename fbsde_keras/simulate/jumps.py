@@ -1,0 +1,236 @@
+"""The jumps of one family over one step, with every jump counted.
+
+Each source holds a unit exponential clock that runs down at its rate, and jumps when it runs
+out (the next-reaction method). Clocks and marks are numbered by jump, not by step, so a path
+has the same jumps on every grid.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras.problem.family import Family, MarkTable
+from fbsde_keras.problem.state import Point
+from fbsde_keras.runtime import Tensor
+from fbsde_keras.simulate.noise import Noise
+
+MOST_JUMPS = 10_000
+NEGATIVE_RATE, INFINITE_RATE, TOO_MANY_JUMPS = 3, 2, 1
+FAULTS = {
+    NEGATIVE_RATE: "A jump rate turned negative along a path. If the model keeps it positive and "
+    "only the Euler step doesn't, write ops.maximum(rate, 0) or give more steps.",
+    INFINITE_RATE: "A jump rate turned infinite or NaN along a path whose state was finite.",
+    TOO_MANY_JUMPS: f"A path needs more than {MOST_JUMPS:,} jumps in one step. Give more steps, "
+    "or model such frequent jumps as a diffusion.",
+}
+
+
+class RateError(ValueError):
+    """A rate that the sampler can't honour."""
+
+
+def check(fault: Tensor) -> None:
+    """Raises for the fault code that a simulation returned, if there is one."""
+    if int(fault):
+        raise RateError(FAULTS[int(fault)])
+
+
+class Clocks(NamedTuple):
+    """For each source, [B * sources]: what is left on its clock, and how often it has jumped."""
+
+    left: Tensor
+    count: Tensor
+
+
+class JumpNoise(NamedTuple):
+    """One family's noise over a step.
+
+    Attributes:
+        basis: The compensated sum of each basis function over the jumps, [B, basis, sources].
+        squares: The quadratic variation of that sum along the family's `direction`, [B, sources].
+    """
+
+    basis: Tensor
+    squares: Tensor
+
+
+class _Leg(NamedTuple):
+    """The stretch from one jump to the next or to the step's end, each [B * sources].
+
+    Attributes:
+        fires: Whether it ends in a jump of this source.
+        spent: What it takes off the clock.
+        time: What remains of the step after it.
+        fault: A scalar fault code.
+    """
+
+    fires: Tensor
+    spent: Tensor
+    time: Tensor
+    fault: Tensor
+
+
+def draw_marks(
+    family: Family, noise: Noise, stream: int, at: Tensor, table: MarkTable
+) -> tuple[Tensor, Tensor]:
+    """Marks [B, sources] and their atoms' indices; scalars if the law has one atom."""
+    if len(family.law.atoms) == 1:
+        return family.atoms.tensor[0], 0
+    index = noise.choice(stream, at, family.sources, (table.thresholds.tensor, table.others.tensor))
+    index = tf.reshape(index, [noise.batch, family.sources])
+    return tf.gather(family.atoms.tensor, index), index
+
+
+class JumpSampler:
+    """JumpNoise X by one family's jumps, and gives the martingale increments that R multiplies."""
+
+    def __init__(self, family: Family, noise: Noise, stream: int) -> None:
+        self.family, self.noise = family, noise
+        self._clock, self._mark, self._check, self.small_stream = range(stream, stream + 4)
+        self._shape = [noise.batch, family.sources]
+        self._share = family.jumping_share.tensor if family.small_jumps else 1.0
+        reads = family.size_term.reads
+        # A rate that reads x must see each jump before the next, as a default does.
+        self._in_order = "x" in family.rate_term.reads
+        # A size that reads Y, Z or R must stay with the x that they were computed at.
+        frozen = "x" not in reads or bool(reads & set("yzr"))
+        self._frozen = frozen and not family.marked and not self._in_order
+
+    def start(self) -> Clocks:
+        count = tf.zeros([self.noise.batch * self.family.sources], tf.int32)
+        return Clocks(self._new_clock(count), count)
+
+    def step(
+        self, point: Point, x: Tensor, clocks: Clocks, dt: Tensor, at: Tensor, small: Tensor
+    ) -> tuple[Tensor, JumpNoise, Clocks, Tensor]:
+        """Jumps on from `x`, with the rest of the state frozen at `point`.
+
+        `small` is a Brownian increment [B, sources * diffused atoms] that stands for small jumps.
+        Returns the new x, its noise, the clocks and a fault code.
+        """
+        family, law = self.family, self.family.law
+        lead = None if point.lead is None else point.lead - dt  # x has had the step's drift.
+        # A loop of unknown length has no gradient under XLA.
+        start = point._replace(x=x, lead=lead).map(tf.stop_gradient)
+        moved, sums, exposure, clocks, fault = self._run(start, clocks, dt, at)
+        sums, squares = tf.transpose(sums[..., :-1], [0, 2, 1]), sums[..., -1]
+        increments = sums - exposure[:, None] * family.basis_mean.tensor
+        if self._frozen:
+            counts = (increments if family.compensated else sums)[:, 0]
+            x += family.size(point, tf.ones([], x.dtype)).move(counts)
+            return x, JumpNoise(increments, squares), clocks, fault
+        x = moved + (x - start.x)
+        if family.compensated and len(law.atoms) > 1 and family.few_nodes:
+            # Once a step is enough where the nodes almost surely miss nothing.
+            x -= self._missed_mean(start, family.rate(start) * self._share * dt, at)
+        for index, (mark, weight, row) in enumerate(family.small_jumps):
+            rate = tf.maximum(family.rate(start), 0) * weight.tensor
+            count = small[:, index :: len(family.small_jumps)] * tf.sqrt(rate)
+            squares += rate * dt * row.tensor[-1]
+            x += family.size(start, mark.tensor).move(count)
+            increments += count[:, None] * row.tensor[:-1]
+        return x, JumpNoise(increments, squares), clocks, fault
+
+    def _run(self, start: Point, clocks: Clocks, dt: Tensor, at: Tensor) -> tuple:
+        """Turns while any path has a jump due. The last leg has none, and so draws nothing.
+
+        The loop carries flat arrays, for the reason that `Noise` gives.
+        """
+        family = self.family
+        first_rate = self._rate(start, dt)
+
+        def at_x(x: Tensor) -> Point:
+            return start._replace(x=tf.reshape(x, start.x.shape))
+
+        def more(turn: Tensor, leg: _Leg, *_: Tensor) -> Tensor:
+            return tf.reduce_any(leg.fires) & (turn < MOST_JUMPS) & (leg.fault == 0)
+
+        def once(turn, leg, x, sums, exposure, left, count):  # type: ignore[no-untyped-def]
+            point, jumped = at_x(x), self._wide(tf.cast(leg.fires, x.dtype))
+            w, basis = self._marks(self._mark, count, family.table.tensor)
+            if not self._frozen:
+                x = self._compensate(point, leg, at, turn) + family.size(point, w).move(jumped)
+            count += tf.cast(leg.fires, tf.int32)
+            left = tf.where(leg.fires, self._new_clock(count), tf.maximum(left - leg.spent, 0))
+            rate = self._rate(at_x(x), dt) if self._in_order else first_rate
+            sums += jumped[..., None] * basis
+            following = self._leg(*rate, left, leg.time)
+            return turn + 1, following, tf.reshape(x, [-1]), sums, exposure + leg.spent, left, count
+
+        zeros = tf.zeros_like(clocks.left)
+        sums = tf.zeros([*self._shape, family.basis.size + 1], zeros.dtype)
+        first = (
+            0,
+            self._leg(*first_rate, clocks.left, dt),
+            tf.reshape(start.x, [-1]),
+            sums,
+            zeros,
+            *clocks,
+        )
+        turn, leg, x, sums, exposure, left, count = tf.nest.map_structure(
+            tf.stop_gradient, tf.while_loop(more, once, first)
+        )
+        x = start.x if self._frozen else self._compensate(at_x(x), leg, at, turn)
+        clocks = Clocks(tf.maximum(left - leg.spent, 0), count)
+        unfinished = tf.cast(tf.reduce_any(leg.fires), tf.int32) * TOO_MANY_JUMPS
+        return x, sums, self._wide(exposure + leg.spent), clocks, tf.maximum(leg.fault, unfinished)
+
+    def _leg(self, rate: Tensor, fault: Tensor, left: Tensor, time: Tensor) -> _Leg:
+        wait = tf.where(rate > 0, left / rate, tf.constant(np.inf, left.dtype))
+        fires = wait < time
+        if self._in_order and self.family.sources > 1:
+            wait = self._wide(wait)
+            fires &= self._flat(tf.one_hot(tf.argmin(wait, 1), self.family.sources, True, False))
+            wait = self._flat(tf.reduce_min(wait, 1, keepdims=True))
+        elapsed = tf.minimum(wait, time)
+        return _Leg(fires, rate * elapsed, time - elapsed, fault)
+
+    def _compensate(self, point: Point, leg: _Leg, at: Tensor, turn: Tensor) -> Tensor:
+        """x less the mean move of a leg's jumps, if the family is compensated."""
+        family, x, spent = self.family, point.x, self._wide(leg.spent)
+        if family.compensated:
+            x -= family.mean_size(point, jumping_only=True).move(spent)
+        if family.compensated and not family.few_nodes:
+            x -= self._missed_mean(point, spent, at * (MOST_JUMPS + 1) + turn)
+        return x
+
+    def _rate(self, point: Point, dt: Tensor) -> tuple[Tensor, Tensor]:
+        """The rates of true jumps, and a fault code. Paths that have blown up jump no more."""
+        family = self.family
+        rate = family.rate(point) * self._share
+        if not family.rate_term.reads:  # It was checked at the start, and `_run` counts its jumps.
+            return self._flat(rate), tf.constant(0)
+        sound = tf.constant(True)
+        for field in sorted(family.rate_term.reads & set("xyzr")):
+            for value in tf.nest.flatten(getattr(point, field)):
+                flat = tf.reshape(value, [value.shape[0], -1])
+                sound &= tf.reduce_all(tf.math.is_finite(flat), 1, keepdims=True)
+        rate = tf.where(sound, rate, tf.zeros_like(rate))
+        code = tf.where(
+            rate < 0, NEGATIVE_RATE, tf.where(rate * dt > MOST_JUMPS, TOO_MANY_JUMPS, 0)
+        )
+        fault = tf.reduce_max(tf.where(tf.math.is_finite(rate), code, INFINITE_RATE))
+        return self._flat(rate), fault
+
+    def _flat(self, values: Tensor) -> Tensor:
+        return tf.reshape(tf.broadcast_to(values, self._shape), [-1])
+
+    def _wide(self, values: Tensor) -> Tensor:
+        return tf.reshape(values, self._shape)
+
+    def _new_clock(self, count: Tensor) -> Tensor:
+        return self.noise.exponential(self._clock, count, self.family.sources)
+
+    def _marks(self, stream: int, at: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
+        """Marks [B, sources], and their rows of `table`."""
+        w, index = draw_marks(self.family, self.noise, stream, at, self.family.jumping_mark)
+        return w, tf.gather(table, index)
+
+    def _missed_mean(self, point: Point, exposure: Tensor, at: Tensor) -> Tensor:
+        """An unbiased estimate of the compensator that the nodes miss; zero if they are exact."""
+        family = self.family
+        w, shares = self._marks(self._check, at, family.interpolation.tensor)
+        sizes = enumerate(family.node_sizes(point))
+        fitted = sum(size.move(exposure * shares[..., q]) for q, size in sizes)
+        return family.size(point, w).move(exposure) - fitted

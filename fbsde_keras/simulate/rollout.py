@@ -1,0 +1,145 @@
+"""The one loop over time. Training, estimation, scoring, hedging and `simulate` all observe it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from fbsde_keras.problem.state import Point
+from fbsde_keras.runtime import Tensor
+from fbsde_keras.simulate.euler import Increments, Moment, Position, Scheme, SecondOrder
+
+
+class Choice(NamedTuple):
+    """What an observer supplies for one step.
+
+    Attributes:
+        point: The state at the step's start, with whatever the coefficients of X read.
+        weights: For the second-order terms of Y's step.
+        tilt: A drift for W, [B, m].
+        notes: Anything else that it will want after the step.
+    """
+
+    point: Point
+    weights: SecondOrder | None = None
+    tilt: Tensor = None
+    notes: Any = None
+
+
+class Step(NamedTuple):
+    """A step that has been taken, and the X [B, d] that it led to."""
+
+    moment: Moment
+    choice: Choice
+    increments: Increments
+    x_after: Tensor
+
+
+class Record(NamedTuple):
+    """What to store of each step: `take(step)` gives a nest of tensors shaped as `like`."""
+
+    take: Callable[[Step], Any]
+    like: Any
+
+
+class End(NamedTuple):
+    """Where paths ended.
+
+    Attributes:
+        x: [B, d].
+        payoff: The terminal payoff there.
+        state: The observer's last state.
+        records: Its record of all steps, each tensor [steps * B, ...].
+        fault: A code for `jumps.check`.
+    """
+
+    x: Tensor
+    payoff: Tensor
+    state: Any
+    records: Any
+    fault: Tensor
+
+
+NO_RECORD = Record(lambda step: (), ())
+
+
+def rollout(
+    scheme: Scheme,
+    choose: Callable[[Moment, Tensor, Any], Choice],
+    observe: Callable[[Step, Any], Any] = lambda step, state: state,
+    state: Any = (),
+    *,
+    record: Record = NO_RECORD,
+    x0: Tensor = None,
+    span: tuple[Tensor, Tensor] | None = None,
+    payoff: Callable[[Tensor], Tensor] | None = None,
+) -> End:
+    """Steps X through the grid, and carries an observer's `state` along.
+
+    Args:
+        choose: Gets a step's moment, X and the state.
+        observe: Gets the step that followed and the state, and returns the next state.
+        record: Needs a grid of known length.
+        x0: As for `Scheme.start`.
+        span: The first step and the one to stop before; by default, the whole grid.
+        payoff: A function of the last X; by default, g.
+    """
+    first, stop = span or (0, scheme.steps)
+    blanks = tf.nest.flatten(record.like)
+    tapes = [tf.TensorArray(v.dtype, scheme.steps, element_shape=v.shape) for v in blanks]
+
+    def advance(index: Tensor, position: Position, state: Any, tapes: list) -> tuple:
+        moment = scheme.moment(index)
+        choice = choose(moment, position.x, state)
+        position, increments = scheme.forward(position, choice.point, moment, choice.tilt)
+        step = Step(moment, choice, increments, position.x)
+        taken = zip(tapes, tf.nest.flatten(record.take(step)), strict=True)
+        tapes = [tape.write(index, value) for tape, value in taken]
+        return index + 1, position, observe(step, state), tapes
+
+    _, position, state, tapes = tf.while_loop(
+        lambda index, *_: index < stop,
+        advance,
+        (tf.convert_to_tensor(first), scheme.start(x0), state, tapes),
+        # XLA needs this bound to store what a gradient will read.
+        maximum_iterations=stop if isinstance(stop, int) else None,
+    )
+    stacks = [
+        tf.reshape(tape.stack(), [scheme.steps * scheme.batch, *blank.shape[1:]])
+        for tape, blank in zip(tapes, blanks, strict=True)
+    ]
+    records = tf.nest.pack_sequence_as(record.like, stacks)
+    value = (payoff or scheme.equation.terminal)(position.x)
+    return End(position.x, value, state, records, position.fault)
+
+
+class Trace(NamedTuple):
+    """Each step's first X, its noise, and W's tilt, which has no columns if there was none."""
+
+    x: Tensor
+    increments: Increments
+    tilt: Tensor
+
+
+def trace_paths(
+    scheme: Scheme,
+    look: Callable[[Moment, Tensor], Point],
+    tilt: Callable[[Moment, Point], Tensor] | None = None,
+    x0: Tensor = None,
+    payoff: Callable[[Tensor], Tensor] | None = None,
+) -> End:
+    """X under a policy `look(moment, x)`, with a `Trace` as its records."""
+    equation = scheme.equation
+    level = tf.zeros([scheme.batch, equation.m if tilt else 0], equation.dtype)
+
+    def choose(moment: Moment, x: Tensor, _: Any) -> Choice:
+        point = look(moment, x)
+        return Choice(point, tilt=tilt(moment, point) if tilt else None)
+
+    def take(step: Step) -> Trace:
+        return Trace(step.choice.point.x, step.increments, step.choice.tilt if tilt else level)
+
+    like = Trace(
+        tf.zeros([scheme.batch, equation.d], equation.dtype), scheme.no_increments(), level
+    )
+    return rollout(scheme, choose, record=Record(take, like), x0=x0, payoff=payoff)

@@ -1,0 +1,144 @@
+"""Where a problem's steps should fall: its dates, and its business time.
+
+Business time runs with the calendar, and faster where a coefficient is large or changes quickly.
+A grid has the dates as nodes, and between them takes equal steps in business time.
+"""
+
+import dataclasses
+import heapq
+
+import numpy as np
+
+from fbsde_keras.errors import Array
+from fbsde_keras.simulate.grid import MOST_STEPS, Grid
+from fbsde_keras.simulate.scan import Scan
+
+# Up to this many breaks are all dates. Of more, only the large ones are; reading t at random
+# within each step deals with the small ones at less cost.
+FEW_BREAKS = 16
+LARGE_BREAK = 0.25  # In `Scan.levels`: about a third of the coefficient's mean size.
+MOST_DATES = 255  # Each is a step of the coarsest grid.
+# One horizon of business time holds at most twice a signal's integral, and this much change in
+# its level. Sixteen steps to the horizon then follow any change in steps of a quarter.
+INTEGRAL_PER_HORIZON, CHANGE_PER_HORIZON = 2.0, 4.0
+GENTLE = 1.25  # Up to this much business time, equal steps in calendar time do as well.
+LONGEST = 16.0  # More business time than this buys no more steps.
+PATTERNS = 2  # How many leading patterns of the signals the blocks get to read.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Timeline:
+    """Attributes:
+    times: A mesh from 0 to the horizon, [J + 1].
+    business: The business time at each, in horizons.
+    dates: Where a coefficient breaks, the largest break first.
+    patterns: The signals' main patterns in each cell, then their integrals' at its end:
+        [J, 2 PATTERNS]. None if time is so gentle that grids are uniform.
+    rounding: The relative error in an integral over time that comes of rounding the breaks.
+    """
+
+    times: Array
+    business: Array
+    dtype: str
+    dates: Array = dataclasses.field(default_factory=lambda: np.zeros(0))
+    patterns: Array | None = None
+    rounding: float = 0.0
+
+    @classmethod
+    def uniform(cls, horizon: float, dtype: str) -> "Timeline":
+        return cls(np.array([0, horizon]), np.array([0.0, 1.0]), dtype)
+
+    @classmethod
+    def from_scan(cls, scan: Scan, dtype: str) -> "Timeline":
+        times, horizon = scan.times, scan.times[-1]
+        shares = np.diff(times) / horizon
+        changes = np.abs(np.diff(scan.levels, axis=0)).mean(1).max(1)
+        breaks = scan.instant & (scan.switches | (changes > LARGE_BREAK))
+        # A break is up to half a unit of rounding off, and the last instant is never read.
+        leaps = np.abs(np.diff(scan.values, axis=0)).mean(1)[breaks]
+        shifts = np.spacing(times[1:][breaks].astype(dtype)) / (2 * horizon)
+        last = np.abs(scan.values[-1]).mean(0) * 4 * np.finfo(dtype).eps
+        rounding = float((shifts @ leaps + last).max())
+        dates = _dates(times[1:][breaks], changes[breaks], horizon, dtype)
+
+        sizes = np.abs(scan.values).mean(1)
+        integrals = (sizes[:-1] + sizes[1:]).max(1) / 2 * shares
+        # A break that is on the grid needs no steps of its own.
+        changes = np.where(breaks & _near(times[1:], dates, horizon, dtype), 0, changes)
+        needs = [shares, integrals / INTEGRAL_PER_HORIZON, changes / CHANGE_PER_HORIZON]
+        business = np.append(0, np.cumsum(np.max(needs, 0)))
+        if not len(dates) and business[-1] <= GENTLE:
+            return dataclasses.replace(cls.uniform(horizon, dtype), rounding=rounding)
+        return cls(times, business, dtype, dates, _patterns(scan, shares), rounding)
+
+    def steps_for(self, per_horizon: int) -> int:
+        """The steps that do here what so many equal ones do for constant coefficients."""
+        lengths = np.diff(self._at(np.concatenate([[0], np.sort(self.dates), self.times[-1:]])))
+        lengths *= min(1, LONGEST / self.business[-1])
+        return int(min(MOST_STEPS, np.maximum(1, np.round(per_horizon * lengths)).sum()))
+
+    def grid(self, steps: int) -> Grid:
+        """Exactly so many steps. If they can't hold all dates, half go to the largest breaks."""
+        dates = self.dates if len(self.dates) < steps else self.dates[: steps // 2]
+        fixed = np.concatenate([[0], np.sort(dates), self.times[-1:]])
+        marks = self._at(fixed)
+        lengths, counts = np.diff(marks), np.ones(len(fixed) - 1, int)
+        longest = [(-length, index) for index, length in enumerate(lengths)]
+        heapq.heapify(longest)
+        for _ in range(steps - len(counts)):
+            index = longest[0][1]
+            counts[index] += 1
+            heapq.heapreplace(longest, (-lengths[index] / counts[index], index))
+        places = np.interp(range(steps + 1), np.append(0, np.cumsum(counts)), marks)
+        nodes = np.interp(places, self.business, self.times)
+        nodes[np.append(0, np.cumsum(counts))] = fixed
+        return Grid(nodes, self.dtype)
+
+    def elapsed(self, t: Array) -> Array:
+        """The part of the business time that has passed by t."""
+        return self._at(t) / self.business[-1]
+
+    def _at(self, t: Array) -> Array:
+        return np.interp(t, self.times, self.business)
+
+
+def _near(times: Array, others: Array, horizon: float, dtype: str) -> Array:
+    """Whether each time is one of the others, but for rounding."""
+    padded = np.concatenate([[-np.inf], np.sort(others), [np.inf]])
+    after = np.searchsorted(padded, times)
+    distance = np.minimum(padded[after] - times, times - padded[after - 1])
+    return distance <= 8 * np.finfo(dtype).eps * np.maximum(times, horizon / 1000)
+
+
+def _dates(breaks: Array, changes: Array, horizon: float, dtype: str) -> Array:
+    """The breaks that go on the grid, the largest first."""
+    dates = np.array([0, horizon])
+    order = np.argsort(-changes, kind="stable")
+    for index in order:
+        if len(dates) - 2 == MOST_DATES:
+            break
+        if not _near(breaks[index], dates, horizon, dtype):
+            dates = np.append(dates, breaks[index])
+    dates = dates[2:]
+    return (
+        dates if len(dates) <= FEW_BREAKS else dates[np.isin(dates, breaks[changes > LARGE_BREAK])]
+    )
+
+
+def _patterns(scan: Scan, shares: Array) -> Array:
+    """Principal components of the signals' levels, and of their integrals less a straight line."""
+
+    def leading(series: Array) -> Array:
+        series = series.reshape(len(series), -1)
+        series = series - shares @ series
+        directions = np.linalg.eigh((series.T * shares) @ series)[1][:, ::-1][:, :PATTERNS]
+        # The sign of an eigenvector is arbitrary, so fix it.
+        directions *= np.sign(directions[np.abs(directions).argmax(0), range(directions.shape[1])])
+        found = np.pad(series @ directions, [(0, 0), (0, PATTERNS - directions.shape[1])])
+        # A pattern that hardly varies stays small, and isn't blown up into noise.
+        return found / np.maximum(np.abs(found).max(0), 0.01)
+
+    levels, values = ((v[:-1] + v[1:]) / 2 for v in (scan.levels, scan.values))
+    areas = values * shares[:, None, None]
+    integrals = np.cumsum(areas - areas.sum(0) * shares[:, None, None], 0)
+    return np.hstack([leading(levels), leading(integrals)])

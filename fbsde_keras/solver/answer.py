@@ -1,0 +1,31 @@
+"""What a finished solve leaves."""
+
+from typing import NamedTuple
+
+from fbsde_keras.estimate.ladder import Estimate
+from fbsde_keras.formulation.plain import Formulation
+from fbsde_keras.networks.functions import Functions
+from fbsde_keras.simulate.grid import Grid
+from fbsde_keras.simulate.timeline import Timeline
+from fbsde_keras.train.deep_fbsde import DeepFBSDE
+
+
+class Verdict(NamedTuple):
+    """The estimates, and what kept them from converging: a sentence for each cause."""
+
+    y0: Estimate
+    objective: Estimate | None
+    limits: list[str]
+
+
+class Answer(NamedTuple):
+    """A verdict, with the functions that it is about and the grid that they were trained on."""
+
+    verdict: Verdict
+    policy: Functions
+    formulation: Formulation
+    timeline: Timeline
+    grid: Grid
+    history: dict[str, list]
+    iterations: int
+    model: DeepFBSDE | None

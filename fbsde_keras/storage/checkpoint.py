@@ -1,0 +1,146 @@
+"""What a checkpoint holds, and format 2: how that becomes a JSON header and named arrays.
+
+It has three parts. "problem" is the captured problem. "solution", once there is one, is the
+result with its functions as a graph; reading it takes nothing from the blocks' code or from the
+solver's plans. "stage", "network" and the variables are what training needs in order to go on.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fbsde_keras import files
+from fbsde_keras.capture.graph import Graph
+from fbsde_keras.errors import Array
+from fbsde_keras.estimate.ladder import Estimate
+from fbsde_keras.networks.frozen import Frozen
+from fbsde_keras.solver.answer import Verdict
+from fbsde_keras.solver.decisions import Progress
+from fbsde_keras.solver.plan import Plan
+from fbsde_keras.solver.stage import Stage
+from fbsde_keras.storage.identity import Identity, Recogniser
+
+FORMAT = 2
+BASIS_PARTS = ("ends", "corners", "mixing")
+
+
+class Network(NamedTuple):
+    """The choices, beside the plan's, that fix what the stored weights mean. See `Design`."""
+
+    separable: bool
+    extremes: bool
+    clocked: bool
+
+
+class Result(NamedTuple):
+    """A finished run. Format 1 has no frozen functions, and no nodes for their grid."""
+
+    verdict: Verdict
+    history: dict[str, list]
+    iterations: int
+    functions: Frozen | None = None
+    nodes: Array | None = None
+
+
+class Checkpoint(NamedTuple):
+    """`stage` is None if a finished run's can't be read, which only stops it from going on."""
+
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    problem: Recogniser
+    result: Result | None
+    stage: Stage | None
+    network: Network
+    variables: dict[str, Array]
+
+
+def encode(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Array]]:
+    settings, _, problem, result, stage, network, variables = checkpoint
+    assert isinstance(problem, Identity) and stage is not None
+    arrays = variables | {f"problem/{name}": value for name, value in problem.facts.items()}
+
+    def put(name: str, graph: Graph) -> None:
+        text, numbers = graph.stored()
+        arrays[f"graph/{name}"] = np.frombuffer(text.encode(), np.uint8)
+        arrays.update({f"graph/{name}/{i}": value for i, value in enumerate(numbers)})
+
+    for name, graph in problem.graphs.items():
+        put(name, graph)
+    progress = {k: v for k, v in vars(stage).items() if k not in ("history", "verdict")}
+    header = files.header(FORMAT, settings) | {
+        "problem": {"facts": list(problem.facts), "graphs": list(problem.graphs)},
+        "history": stage.history,
+        "solution": None,
+        "stage": progress | {"plan": dataclasses.asdict(stage.plan)},
+        "network": network._asdict(),
+    }
+    if result is not None:
+        assert result.functions is not None and result.nodes is not None
+        graph, y0, bases = result.functions
+        put("solution", graph)
+        arrays |= {"solution/y0": y0, "solution/nodes": result.nodes}
+        for index, basis in enumerate(bases):
+            arrays |= {f"solution/{index}/{k}": v for k, v in zip(BASIS_PARTS, basis, strict=True)}
+        counts = {"iterations": result.iterations, "families": len(bases)}
+        header["solution"] = _verdict_to_json(result.verdict) | counts
+    return header, arrays
+
+
+def decode(header: dict[str, Any], arrays: dict[str, Array]) -> Checkpoint:
+    def graph(name: str) -> Graph:
+        prefix = f"graph/{name}/"
+        numbers = {int(k[len(prefix) :]): v for k, v in arrays.items() if k.startswith(prefix)}
+        return Graph.restored(arrays[f"graph/{name}"].tobytes().decode(), numbers)
+
+    facts = {name: arrays[f"problem/{name}"] for name in header["problem"]["facts"]}
+    problem = Identity(facts, {name: graph(name) for name in header["problem"]["graphs"]})
+    history, solution, result = header["history"], header["solution"], None
+    if solution is not None:
+        families = range(solution["families"])
+        bases = [[arrays[f"solution/{index}/{k}"] for k in BASIS_PARTS] for index in families]
+        functions = Frozen(graph("solution"), arrays["solution/y0"], bases)
+        verdict, nodes = verdict_from_json(solution), arrays["solution/nodes"]
+        result = Result(verdict, history, solution["iterations"], functions, nodes)
+    try:
+        stage = stage_from_json(header["stage"], history)
+    except (KeyError, TypeError):
+        if result is None:
+            raise
+        stage = None
+    network, variables = Network(**header["network"]), variables_among(arrays)
+    return Checkpoint(
+        header["settings"], header["versions"], problem, result, stage, network, variables
+    )
+
+
+def variables_among(arrays: dict[str, Array]) -> dict[str, Array]:
+    return {k: v for k, v in arrays.items() if k.startswith(("model/", "optimiser/"))}
+
+
+def stage_from_json(fields: dict[str, Any], history: dict[str, list]) -> Stage:
+    parts: dict[str, Any] = {
+        "plan": Plan(**fields["plan"]),
+        "earlier": [Progress(*p) for p in fields["earlier"]],
+    }
+    return Stage(**fields | parts, history=history)
+
+
+def verdict_from_json(fields: dict[str, Any]) -> Verdict:
+    def estimate(parts: dict[str, Any]) -> Estimate:
+        value, sampling, step, other = (np.array(parts[name]) for name in Estimate._fields[:4])
+        return Estimate(value, sampling, step, other, parts["paths"], parts["steps"])
+
+    objective = fields["objective"] and estimate(fields["objective"])
+    return Verdict(estimate(fields["y0"]), objective, fields["limits"])
+
+
+def _verdict_to_json(verdict: Verdict) -> dict[str, Any]:
+    def plain(estimate: Estimate | None) -> Any:
+        return estimate and {name: np.asarray(v).tolist() for name, v in estimate._asdict().items()}
+
+    return {
+        "y0": plain(verdict.y0),
+        "objective": plain(verdict.objective),
+        "limits": verdict.limits,
+    }

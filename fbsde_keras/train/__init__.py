@@ -1,0 +1,1 @@
+"""The Keras model, and how its weights are started and trained."""

@@ -1,0 +1,124 @@
+"""The two ways to train a policy on a batch of paths."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras.estimate.sensitivity import Sensitivity
+from fbsde_keras.formulation.plain import Formulation
+from fbsde_keras.networks.policy import Policy
+from fbsde_keras.networks.shooting import shoot
+from fbsde_keras.problem.equation import LEARNED
+from fbsde_keras.problem.state import Point
+from fbsde_keras.runtime import Tensor, finite, gradient
+from fbsde_keras.simulate.euler import Moment, Scheme
+from fbsde_keras.simulate.noise import START
+from fbsde_keras.simulate.rollout import trace_paths
+
+EXPLORATION = 4.0  # The most that a path is pushed by the horizon, in standard deviations.
+MOST_GROWTH = 20.0  # In the logarithm, over the horizon; float32 can still hold its square.
+
+
+class Outcome(NamedTuple):
+    """What to descend (a scalar), the terminal mismatch g(X_T) - Y_T [B, n], and a fault code."""
+
+    objective: Tensor
+    mismatch: Tensor
+    fault: Tensor
+
+
+def end_to_end(policy: Policy, scheme: Scheme) -> Outcome:
+    """The article's way: descend the terminal mismatch through every step of X and Y.
+
+    The value block is regressed on the simulated Y on the side.
+    """
+    end = shoot(
+        policy, scheme, lambda point: (tf.stop_gradient(point.x), tf.stop_gradient(point.y))
+    )
+    x, y = map(tf.stop_gradient, end.records)
+    mismatch = end.payoff - end.state
+    fit = policy.value(scheme.moments().t, x, scheme.steps) - y
+    return Outcome(mean_square(mismatch) + mean_square(fit), mismatch, end.fault)
+
+
+def stepwise(
+    formulation: Formulation, policy: Policy, scheme: Scheme, stabilised: bool
+) -> Callable[[], Outcome]:
+    """Simulates X, and returns a function that fits each step's blocks to what followed.
+
+    Step i's Y, Z and R descend the terminal mismatch of the Y that starts from the value block
+    at step i. Everything else is held fixed, so that the loss can't steer X or f.
+
+    `stabilised` is for a driver so steep that this would run away. If it reads Z, W is tilted so
+    that paths go where it draws its information from. Otherwise later misses are compounded
+    at its slope in Y, which cancels the value block's own errors from them.
+    """
+    equation, steps, batch = scheme.equation, scheme.steps, scheme.batch
+    reads_z = "z" in equation.reads and equation.m > 0 and formulation.may_tilt
+    tilted = stabilised and reads_z
+
+    # Z then shapes the paths that it is fitted on, and may keep them from what would correct it.
+    explores = tilted or (reads_z and "z" in equation.forward_reads)
+
+    def steer(moment: Moment, point: Point) -> Tensor:
+        tilt = _exploration(scheme, point)
+        if tilted:
+            sensitivity = Sensitivity(policy, scheme, point, moment)
+            tilt += sensitivity.tilt(sensitivity.slopes())
+        return tf.clip_by_norm(tilt, tf.math.rsqrt(moment.dt), [1])
+
+    def look(moment: Moment, x: Tensor) -> Point:
+        return policy.choice(moment, x, LEARNED if tilted else equation.forward_reads).point
+
+    x0 = formulation.training_starts(policy, scheme)
+    end = trace_paths(scheme, look, steer if explores else None, x0)
+    (x, increments, tilt), moments = end.records, scheme.moments()
+    dt, from_x0 = moments.dt, x0 is None and not equation.over_region
+
+    def outcome() -> Outcome:
+        point, weights, *_ = policy.choice(moments, x, groups=steps, first_is_start=from_x0)
+        fixed = point.map(tf.stop_gradient)
+        driver = tf.stop_gradient(equation.driver(fixed))
+        predicted = point.y + scheme.backward(point, increments, driver, dt, weights)
+        if explores:
+            # The tilt is no evidence about Z, so only the rest of dW may carry a gradient.
+            surprise = increments._replace(brownian=increments.brownian - tilt * dt)
+            informative = point.y + scheme.backward(point, surprise, driver, dt, weights)
+            predicted = informative + tf.stop_gradient(predicted - informative)
+        following = tf.concat([fixed.y[batch:], end.payoff], 0)
+        misses = tf.reshape(following - predicted, [steps, batch * equation.n])
+        growth = _compounding(scheme, fixed, dt) if stabilised and not tilted else 1
+        ahead = tf.cumsum(misses * growth, exclusive=True, reverse=True)
+        errors = misses + tf.stop_gradient(ahead / growth)
+        y_std = policy.scales.y_std
+        objective = mean_square(tf.math.divide_no_nan(tf.reshape(errors, [-1, equation.n]), y_std))
+        objective += formulation.extra_loss(point)
+        mismatch = tf.reshape(tf.reduce_sum(misses, 0), [batch, equation.n])
+        return Outcome(objective, mismatch, end.fault)
+
+    return outcome
+
+
+def mean_square(values: Tensor) -> Tensor:
+    """The mean over paths of the squared length of [B, n]."""
+    return tf.reduce_sum(tf.square(values)) / values.shape[0]
+
+
+def _exploration(scheme: Scheme, point: Point) -> Tensor:
+    """A drift for W, [B, m], that pushes every fourth path with Z or against it."""
+    direction = tf.reduce_sum(point.z, 1)
+    direction = tf.math.divide_no_nan(direction, tf.norm(direction, axis=1, keepdims=True))
+    push = (2 * scheme.noise.uniform(START, 1, 1) - 1) * (np.arange(scheme.batch) % 4 == 0)[:, None]
+    return direction * push * EXPLORATION * scheme.equation.per_root_horizon.tensor
+
+
+def _compounding(scheme: Scheme, point: Point, dt: Tensor) -> Tensor:
+    """By how much each component of Y has compounded at each step, [steps, B * n]."""
+    equation, rows = scheme.equation, scheme.equation.rows
+    copies = point.map(rows.copies)
+    slopes = gradient(lambda y: rows.own(equation.driver(copies._replace(y=y))), copies.y)
+    most = MOST_GROWTH / scheme.steps
+    growth = tf.clip_by_value(rows.own(finite(slopes)) * dt, -most, most)
+    return tf.exp(tf.cumsum(tf.reshape(growth, [scheme.steps, -1])))

@@ -1,0 +1,197 @@
+"""A small simulation before training, which sets the scales and the first Y0."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import interpolate
+
+from fbsde_keras import runtime
+from fbsde_keras.errors import Array, DivergenceError
+from fbsde_keras.formulation.plain import Formulation
+from fbsde_keras.networks.scales import Scales
+from fbsde_keras.problem.equation import Equation
+from fbsde_keras.problem.state import Point
+from fbsde_keras.runtime import Tensor, finite
+from fbsde_keras.simulate import jumps
+from fbsde_keras.simulate.euler import Moment, Scheme
+from fbsde_keras.simulate.grid import MOST_STEPS, Grid
+from fbsde_keras.simulate.noise import PILOT
+from fbsde_keras.simulate.rollout import End, trace_paths
+from fbsde_keras.simulate.timeline import Timeline
+
+COARSEST, FINEST = 8, 256  # Steps. The pilot runs eagerly, at a few milliseconds for each.
+STIFFNESS_TIMES = 64
+CHAIN = 3  # Passes, each of which carries Y one link along components that feed each other.
+MOST_PICARD_STEPS = 50
+
+
+class Pilot(NamedTuple):
+    """The scales that it found, the states that it visited, and `stable_steps`.
+
+    `track` gives X on one of its paths, [times, d], at any times.
+    """
+
+    scales: Scales
+    states: Point
+    stable_steps: int
+    track: Callable[[Array], Array]
+
+
+def stable_steps(equation: Equation, timeline: Timeline) -> int:
+    """The steps that keep Euler's scheme stable, from how fast X and Y revert at x0."""
+    nodes = timeline.grid(STIFFNESS_TIMES if equation.structure.reads_time else 1).nodes
+    t = tf.constant((nodes[:-1, None] + nodes[1:, None]) / 2, equation.dtype)
+    start = equation.probes(1).map(lambda v: tf.repeat(v, len(t), 0))._replace(t=t)
+
+    def steepest(function: Callable[[Point], Tensor], field: str) -> Array:
+        slope = runtime.gradient(
+            lambda v: function(equation.complete(start._replace(**{field: v}))) + 0 * v,
+            getattr(start, field),
+        )
+        return np.abs(finite(slope)).max(1)
+
+    speed = np.maximum(steepest(equation.mean_drift, "x"), steepest(equation.driver, "y"))
+    # No step may undo more than half of a deviation.
+    needed = 2 * (speed * np.diff(nodes)).max() * len(t)
+    return int(2 ** np.ceil(np.log2(np.clip(needed, 1, MOST_STEPS))))
+
+
+def pilot(formulation: Formulation, timeline: Timeline, seed: int, steps: int | None) -> Pilot:
+    """Simulates with Y = g(X) plus a trend, on a finer grid if this one is unstable."""
+    equation = formulation.equation
+    stable = stable_steps(equation, timeline)
+    first = min(FINEST, max(timeline.steps_for(min(steps or COARSEST, COARSEST)), stable))
+    with np.errstate(all="ignore"):
+        control = formulation.first_control(timeline, seed)
+        for count in sorted({first, max(first, 32), FINEST}):
+            try:
+                found = _pilot(equation, timeline, count, seed, control, stable)
+            except jumps.RateError:
+                if count == FINEST:
+                    raise
+                continue
+            if found is not None:
+                return found
+    raise DivergenceError(
+        f"X, the driver or the terminal value is not finite on simulated paths, even with {FINEST} "
+        "steps. Look for a log, root or division that X can push out of its range (guard it with "
+        "ops.maximum), or for dynamics that explode before the horizon."
+    )
+
+
+def _pilot(
+    equation: Equation,
+    timeline: Timeline,
+    steps: int,
+    seed: int,
+    control: tuple[Array, Array],
+    stable: int,
+) -> Pilot | None:
+    grid, n, dtype = timeline.grid(steps), equation.n, equation.dtype
+    batch = int(np.clip(2**22 // (equation.breadth * steps), 32, 1024))
+    scheme = Scheme(equation, seed, PILOT + np.arange(batch), grid.fixed())
+    trend = np.zeros((steps, n))
+    moments = scheme.moments()._replace(index=np.repeat(np.arange(steps), batch))
+
+    def guess(moment: Moment, x: Tensor, reads: frozenset[str]) -> Point:
+        u = tf.tile(tf.constant(control[0][None], dtype), [x.shape[0], 1])
+        point = moment.at(x)._replace(u=u)
+        if reads - {"u"}:
+            y = equation.terminal(x) + tf.gather(trend.astype(dtype), moment.index)
+            point = equation.at_rest(point.t, x, y, u)._replace(lead=point.lead)
+        if reads & {"z", "r"}:
+            slope = equation.jacobian(equation.terminal, x)
+            z, r = equation.exposures(equation.complete(point), slope)
+            point = point._replace(z=z, r=r)
+        return equation.complete(point)
+
+    def summary(y: Array) -> Pilot:
+        elapsed = timeline.elapsed(grid.nodes[:-1])
+        path = np.vstack([point.x[::batch], end.x[:1]])
+        track = interpolate.make_interp_spline(grid.nodes, np.nan_to_num(path), k=1)
+        return Pilot(
+            _scales(equation, point, end.x, y, elapsed, np.diff(grid.nodes), control),
+            point,
+            stable,
+            track,
+        )
+
+    found = None
+    for turn in range(CHAIN if "y" in equation.reads else 1):
+        if turn == 0 or ("y" in equation.forward_reads and trend.any()):
+            end = trace_paths(scheme, lambda now, x: guess(now, x, equation.forward_reads))
+            jumps.check(end.fault)
+        reads = equation.driver_reads | equation.forward_reads
+        point = guess(moments, end.records.x, reads)
+        y = _to_go(equation, point, end, grid)
+        latest = summary(y)
+        if not all(np.isfinite(np.asarray(value, dtype)).all() for value in latest.scales):
+            break
+        if found is None or (found.scales.y_std == 0).any():
+            found = latest
+        if (latest.scales.y_std > 0).all():
+            break
+        trend = (y - end.payoff.numpy()).mean(1)
+    if found is None or "y" not in equation.driver_reads or stable < 4:
+        return found
+    # A driver that is steep in Y can compound to a size that one pass gives no hint of.
+    for _ in range(MOST_PICARD_STEPS):
+        fed = equation.complete(point._replace(y=tf.constant(y.reshape(-1, n), dtype)))
+        before, y = y, _to_go(equation, fed, end, grid)
+        if np.abs(y - before).max() < 0.01 * np.abs(y).max() < np.inf:
+            latest = summary(y)
+            return latest if (latest.scales.y_std > 4 * found.scales.y_std).any() else found
+    return found
+
+
+def _to_go(equation: Equation, point: Point, end: End, grid: Grid) -> Array:
+    """g(X_T) plus the integral of f from each step on, [steps, B, n]."""
+    driver = equation.driver(point).numpy().astype(float).reshape(grid.steps, -1, equation.n)
+    gains = driver * np.diff(grid.nodes)[:, None, None]
+    return end.payoff.numpy() + np.cumsum(gains[::-1], 0)[::-1]
+
+
+def _scales(
+    equation: Equation,
+    point: Point,
+    last: Tensor,
+    y: Array,
+    elapsed: Array,
+    lengths: Array,
+    control: tuple[Array, Array],
+) -> Scales:
+    """From Y on each step and path, and each step's business time and length."""
+    seen = tf.concat([point.x, last], 0)
+    x, g = seen.numpy(), finite(equation.terminal(seen)).numpy()
+    slope = equation.jacobian(equation.terminal, last).numpy().mean(0, dtype=float)
+    elapsed = elapsed[:, None, None]
+    strays = y - (1 - elapsed) * y[0].mean(0) - elapsed * g[: -last.shape[0]].reshape(y.shape)
+    y_std = np.maximum(np.sqrt(np.square(strays).mean((0, 1))), y.std((0, 1)))
+    durations = np.repeat(lengths, y.shape[1])
+    rates = (np.asarray(family.rate(point), float) for family in equation.families)
+    mean_rates = [np.average(rate, 0, durations[: len(rate)]) for rate in rates]
+    return Scales(
+        x_mean=x.mean(0, dtype=float),
+        x_std=_unit(x),
+        g_mean=g.mean(0, dtype=float),
+        g_std=_unit(g),
+        slope=slope,
+        index_std=_unit(tf.matmul(seen, slope.astype(x.dtype), transpose_b=True).numpy()),
+        y0=y[0].mean(0),
+        level=y[0].mean(0),
+        y_std=y_std,
+        # The floors keep the units of Z and R finite where Y is nearly certain, or jumps rare.
+        spread=np.maximum(y[0].std(0), 0.1 * y_std),
+        rates=np.maximum(np.concatenate([[], *mean_rates]), 1e-2 / equation.horizon),
+        u_mean=control[0],
+        u_std=control[1],
+        first_step=1.0,
+    )
+
+
+def _unit(values: Array) -> Array:
+    """A positive scale for each column: its spread, or its size if it hardly moves."""
+    size, std = np.abs(values.mean(0, dtype=float)), values.std(0, dtype=float)
+    return np.where(std > 1e-6 * size, std, np.where(size > 0, size, 1.0))
