@@ -96,6 +96,8 @@ def test_a_run_goes_on_to_a_larger_budget_and_a_tighter_tolerance(tmp_path):
     assert trained.converged and "Raise max_paths" in str(few)
     tight = solve(problem, tmp_path, 1e-3)
     assert_solved(problem, tight)
+    with pytest.raises(ValueError, match="differs in its marks"):
+        solve(fk.problems.cgmy_call(m=14.01), tmp_path)
     for earlier, later in ((cut, trained), (trained, few), (few, tight)):
         losses = earlier.history["loss"]
         assert later.history["loss"][: len(losses)] == losses

@@ -74,6 +74,7 @@ def test_a_default_happens_once_and_only_the_first_of_two():
         (lambda s: 1 + s.x, "turned negative"),
         (lambda s: ops.sqrt(1 + s.x), "infinite or NaN"),
         (lambda s: 1e9 * s.t, "more than 10,000 jumps"),
+        (1e9, "more than 10,000 jumps"),
     ],
 )
 def test_a_rate_that_goes_wrong_on_a_path_is_an_error(rate, message):

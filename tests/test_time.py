@@ -137,9 +137,10 @@ def test_a_window_in_a_jump_rate_and_a_step_in_a_jump_size():
     assert_solved(problem, solve(problem), 2e-3)
 
 
-def test_a_step_in_a_clock_that_is_part_of_the_state():
+@pytest.mark.parametrize("noise", [0, 1e-4])
+def test_a_step_in_a_clock_that_is_part_of_the_state(noise):
     def diffusion(s):
-        return ops.where(s.x[:, 1:] < 0.22, 0.4, 0.2) * s.x * np.array([1, 0])
+        return ops.where(s.x[:, 1:] < 0.22, 0.4, 0.2) * s.x * np.array([1, 0]) + [0, noise]
 
     solution = solve(
         fk.FBSDE([100, 0], 1, [0, 1], diffusion, terminal=lambda x: ops.relu(x[:, 0] - 100))
@@ -170,6 +171,24 @@ def test_a_control_whose_cost_steps_on_a_date():
     assert abs(solution.objective + riccati(0) @ [0.5, 1]) < 2 * solution.objective_error
 
 
+def test_an_argmax_may_read_a_clock_in_the_state():
+    """With P = 1 the best u is -x, at a cost of (1 + 0.09) / 2."""
+    problem = fk.Control(
+        x0=[1, 0],
+        horizon=1,
+        controls=1,
+        drift=lambda s: ops.concatenate([s.u, ops.ones_like(s.t)], 1),
+        diffusion=[0.3, 0],
+        reward=lambda s: -(s.x[:, :1] ** 2 + s.u**2) / 2,
+        terminal_reward=lambda x: -(x[:, 0] ** 2) / 2,
+        argmax=lambda s: s.y[:, :1] + 0 * s.x[:, 1:],
+    )
+    solution = solve(problem, 5e-3)
+    assert_right(solution, [-1, 0])
+    assert abs(solution.objective + 0.545) < 2 * solution.objective_error
+    assert solution.z(0.5, [0.6, 0.5])[0, 0, 0] == pytest.approx(-0.3, rel=0.05)
+
+
 def test_what_the_scan_misses_shows_in_the_bar(monkeypatch):
     monkeypatch.setattr(Timeline, "from_scan", lambda scan, dtype: Timeline.uniform(0.25, dtype))
     problem = curves.stepped_call([0, 30 * DAY, 31 * DAY], [0.2, 1.5, 0.2], horizon=0.25)
@@ -179,11 +198,11 @@ def test_what_the_scan_misses_shows_in_the_bar(monkeypatch):
 
 
 def test_a_knot_moved_over_40_dates():
-    """The truth is in a 95% interval in at least 36 of 40, but for one set of 20."""
+    """The truth is in a 95% interval in at least 36 of 40, but for one set of dates in twenty."""
     off = []
     for draw in range(40):
         problem = curves.moved_knot(draw, seed=0)
-        solution = solve(problem, 5e-3, seed=draw, steps=16)
+        solution = solve(problem, 5e-3, seed=draw)
         assert solution.converged and solution.z(0, [100]).item() == pytest.approx(
             problem.reference.z(0, np.array([[100]])).item(), rel=0.1
         )

@@ -24,6 +24,9 @@ LOOP = "loop"  # `bodies` are a condition and a step, whose inputs are named by 
 BRANCH = "branch"  # The one of `bodies` that the first input chooses.
 THE_BATCH = "<batch>"  # In place of an attribute that is the batch size.
 OWN_KINDS = (INPUT, NUMBER, LITERAL, SIZE, LOOP, BRANCH)
+# Operations whose value moves in steps, besides those that give integers or truth values.
+STEPPED = ("Floor", "Ceil", "Round", "Rint", "Sign", "FloorDiv", "FloorMod", "Mod")
+_COMPARISONS = ("Less", "LessEqual", "Greater", "GreaterEqual", "LowerBound", "UpperBound")
 _NEUTRAL = {"Mul": 1, "AddV2": 0}
 
 
@@ -113,6 +116,18 @@ class Graph:
                 reading.add(index)
                 found.append((node, node.mapped(lambda s: values[s[0]][s[1]]), values[index]))
         return found
+
+    def switches_on(self, name: str) -> bool:
+        """Whether an output may jump as this input moves."""
+        reading: set[int] = set()
+        for index, node in enumerate(self.nodes):
+            if node.op == INPUT and node.attributes["name"] == name:
+                reading.add(index)
+            elif any(earlier in reading for earlier, _ in node.sources):
+                if node.op in STEPPED + _COMPARISONS:
+                    return True
+                reading.add(index)
+        return False
 
     def simplified(self) -> "Graph":
         """Without products by one and sums with zero, which leave it the same function."""

@@ -14,6 +14,8 @@ FINEST_BASE = 512  # Steps of the coarsest grid, past which step bias is reporte
 FEWEST_PATHS = 4096  # Enough for a variance that can be planned with.
 STEP_SHARE = 0.6  # Of the noise allowed. Beside 80% for sampling, it adds in quadrature to 1.
 UNSEEN_SHARE = 1 / 50  # Of the budget, to look for a payoff that no path has reached yet.
+FAR_BEYOND = 4  # Times the paths left in the default budget: spending them would not converge.
+HOPELESS_SHARE = 1 / 8  # Of that budget. It then gives a bar under three times the best possible.
 # Work is counted, not timed, so that a seed fixes the result. A unit is about 1 ns on two cores.
 DEFAULT_WORK = 6e10
 
@@ -89,7 +91,8 @@ class Estimator:
                 continue
             left, wanted = self.most_paths - ladder.paths, self.paths_needed(room) - ladder.paths
             # The default budget isn't worth spending in full on a tolerance far beyond it.
-            hopeless = not self._goal.max_paths and wanted > 4 * left and left < 7 * ladder.paths
+            spent = ladder.paths > self.most_paths * HOPELESS_SHARE
+            hopeless = not self._goal.max_paths and wanted > FAR_BEYOND * left and spent
             if left <= 0 or excess >= 2 or hopeless:
                 return
             try:

@@ -12,6 +12,7 @@ from fbsde_keras.networks.clock import CLOCK_INPUTS
 from fbsde_keras.runtime import Tensor
 
 SQUASH = 16  # Hidden layers see inputs bent to within the root of this, so rare paths stay tame.
+MOST_FAN_IN = 16  # Wide groups of inputs are already scaled down, so they count as few.
 
 
 class Block(keras.layers.Layer):
@@ -41,7 +42,9 @@ class Block(keras.layers.Layer):
         for index, (rows, columns, gain) in enumerate(zip(inputs, sizes[1:], gains, strict=True)):
             # Knots that will be blended start equal, so that the blends are as good as they are.
             first = random.normal(size=(knots if independent else 1, rows + 1, columns))
-            values = np.resize(first * gain * min(rows, 16) ** -0.5, (knots, rows + 1, columns))
+            values = np.resize(
+                first * gain * min(rows, MOST_FAN_IN) ** -0.5, (knots, rows + 1, columns)
+            )
             values = values.astype(self.dtype)
             self.kernels.append(
                 self.add_weight(values.shape, lambda *_, v=values, **__: v, name=f"dense_{index}")

@@ -21,9 +21,11 @@ AGREEMENT = 1e-3  # Of a field's size. Rounding is far less, and any change of d
 
 
 class Frozen(NamedTuple):
-    """Attributes:
-    graph: From t and x to y, z, u and each family's r, stored as in a `Point`.
-    bases: For each family, the `Basis` of its r, as its ends, corners and mixing.
+    """A policy as data.
+
+    Attributes:
+        graph: From t and x to y, z, u and each family's r, stored as in a `Point`.
+        bases: For each family, the `Basis` of its r, as its ends, corners and mixing.
     """
 
     graph: Graph

@@ -21,6 +21,7 @@ from fbsde_keras.simulate.timeline import Timeline
 
 WIDEST_SKIP = 64  # Up to this many components of X, all go straight to the last layer too.
 MOST_INDEXED = 8  # Up to this many components of Y, each gets g's mean gradient times x as input.
+LAST_SOFTNESS = 0.03  # Keeps the soft maximum about half a training step from a hard one.
 Y0_GAIN = 5.0  # One weight must cover as much ground per iteration as a whole block.
 
 
@@ -200,6 +201,7 @@ class Policy(Functions):
             left, patterns = tf.nn.relu(equation.end.tensor - t) * equation.per_horizon.tensor, []
         g = finite(equation.terminal(x))
         centred = x - scales.x_mean
+        # Both have mean zero over time. A kink in g smooths out as the root of the time left.
         parts = [1 - 2 * left, 3 * tf.sqrt(left) - 2]
         parts.append((g - scales.g_mean) / (scales.g_std * width_divisor(equation.n)))
         if self._indexed:
@@ -208,7 +210,7 @@ class Policy(Functions):
         if self._extremes:
             unit = tf.reduce_mean(scales.x_std)
             # How sharply the chance of ending in the lead depends on a component's place.
-            sharpness = tf.math.rsqrt((left + 0.03) / math.log(equation.d))
+            sharpness = tf.math.rsqrt((left + LAST_SOFTNESS) / math.log(equation.d))
             for sign in (1, -1):
                 scores = sign * sharpness * (x - tf.reduce_mean(scales.x_mean)) / unit
                 top = tf.reduce_logsumexp(scores, 1, keepdims=True)

@@ -150,10 +150,8 @@ class Equation:
         def read(name: str) -> Tensor:
             if name == "w":
                 return w
-            if name == "x" and point.lead is not None:  # Timers are read at the same time as t.
-                timers = np.isin(np.arange(self.d), self.structure.timers)
-                moved = point.x + self.drift(point._replace(lead=None)) * point.lead
-                return tf.where(timers, moved, point.x)
+            if name == "x" and point.lead is not None:
+                return point.x + self._known_drift(point) * point.lead
             return read_input(name, point, self.rows, self.problem.sizes, rates)
 
         return read
@@ -245,6 +243,14 @@ class Equation:
     @property
     def _u_start(self) -> Array:
         return np.zeros(0)
+
+    def _known_drift(self, point: Point) -> Tensor:
+        """b for the `Structure.drifting` components, which need no learned field; else zero."""
+        y, u = (tf.zeros([point.x.shape[0], size], self.dtype) for size in (self.n, self.controls))
+        drift = tf.stop_gradient(self.drift(self.at_rest(point.t, point.x, y, u)))
+        return tf.where(
+            np.isin(np.arange(self.d), self.structure.drifting), drift, tf.zeros_like(drift)
+        )
 
     def _on_each_path(self, name: str, point: Point, size: int) -> Tensor:
         return tf.broadcast_to(self.evaluate(self.terms[name], point), [point.x.shape[0], size])

@@ -28,7 +28,7 @@ class Point(NamedTuple):
         r: For each jump family, R's coefficients in its basis: [B, stored rows, basis, sources].
             Sources come last because XLA vectorises along the last axis.
         u: [B, controls].
-        lead: By how much t is ahead of x, [B, 1], where X has `Structure.timers`.
+        lead: By how much t is ahead of x, [B, 1], where X has `Structure.drifting` components.
     """
 
     t: Tensor

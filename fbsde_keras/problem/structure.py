@@ -27,31 +27,39 @@ class Structure(NamedTuple):
         noise_reads: The fields of `s` that sigma and the jumps read.
         forward_reads: Those that any coefficient of X reads.
         timers: The components of X that move, and are functions of time alone.
-        reads_time: Whether any coefficient can read t or a timer.
+        drifting: The components that a step moves on, by their drift, to its reading time. They
+            are the timers, and where a coefficient can jump in x, all whose drift reads only t
+            and x. Otherwise one that has little noise would cross such a jump on a node.
+        reads_time: Whether it matters when in a step the coefficients are read.
     """
 
     separable: bool
     noise_reads: frozenset[str]
     forward_reads: frozenset[str]
     timers: tuple[int, ...]
+    drifting: tuple[int, ...]
     reads_time: bool
 
 
 def prove_structure(problem: Captured) -> Structure:
     noise = [problem.terms["diffusion"], *(term for each in problem.jumps for term in each[:2])]
     noise_reads = frozenset().union(*(term.reads for term in noise)) - {"w"}
-    timers = _timers(problem)
+    timers = drifting = _timers(problem)
+    if any(t.graph.switches_on("x") for t in problem.coefficients if t.name not in TERMINAL):
+        drifts = _by_component(problem, problem.terms["drift"], np.ones(problem.sizes.d, bool))
+        drifting = tuple(np.flatnonzero(drifts == SHARED).tolist())
     return Structure(
         has_diagonal_shapes(problem) and all(_apart(problem, t) for t in problem.coefficients),
         noise_reads,
         noise_reads | problem.terms["drift"].reads,
         timers,
-        any(follows_time(term, timers) for term in problem.coefficients),
+        drifting,
+        any(follows_time(term, drifting) for term in problem.coefficients),
     )
 
 
 def follows_time(term: Coefficient, timers: tuple[int, ...]) -> bool:
-    """Whether a term is read along paths, and can read t or a timer."""
+    """Whether a term is read along paths, and can read t or one of these components."""
     return "t" in term.reads or (bool(timers) and "x" in term.reads and term.name not in TERMINAL)
 
 
@@ -67,21 +75,23 @@ def _timers(problem: Captured) -> tuple[int, ...]:
     """Components with no noise, whose drift reads only t and other such components."""
     d, drift = problem.sizes.d, problem.terms["drift"]
 
-    def by_component(term: Coefficient, deterministic: Array) -> Array:
-        known = {"t": np.array(SHARED), "x": np.where(deterministic, SHARED, MIXED)}
-        found = _labels(problem, term, lambda name, _: known.get(name, np.array(MIXED)))
-        return np.broadcast_to(found.max((0, *range(2, found.ndim))), d)
-
     deterministic = np.ones(d, bool)
     for loading in (problem.terms["diffusion"], *(each.size for each in problem.jumps)):
-        deterministic &= by_component(loading, np.zeros(d, bool)) == ZERO
+        deterministic &= _by_component(problem, loading, np.zeros(d, bool)) == ZERO
         if not deterministic.any():
             return ()
     while True:
-        drifts = by_component(drift, deterministic)
+        drifts = _by_component(problem, drift, deterministic)
         if (drifts[deterministic] <= SHARED).all():
             return tuple(np.flatnonzero(deterministic & (drifts == SHARED)).tolist())
         deterministic &= drifts <= SHARED
+
+
+def _by_component(problem: Captured, term: Coefficient, known: Array) -> Array:
+    """For each row of a term: ZERO, SHARED if it reads only t and the `known` components of x."""
+    given = {"t": np.array(SHARED), "x": np.where(known, SHARED, MIXED)}
+    found = _labels(problem, term, lambda name, _: given.get(name, np.array(MIXED)))
+    return np.broadcast_to(found.max((0, *range(2, found.ndim))), problem.sizes.d)
 
 
 def _apart(problem: Captured, term: Coefficient) -> bool:

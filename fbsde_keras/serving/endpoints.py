@@ -24,6 +24,7 @@ class Endpoints:
         self.policy, self.equation, self.grid = policy, policy.equation, grid
         equation = self.equation
         widest = equation.n * (equation.d + equation.m + equation.l) + equation.breadth
+        # About two megabytes of outputs at a time, which stay in the cache.
         self.chunk = int(np.clip(2 ** int(np.log2(2**19 / widest)), 2, 1024))
 
     def fields(self, t: Tensor, x: Tensor, names: str = "yzru") -> dict[str, Tensor]:

@@ -85,27 +85,29 @@ class Scheme:
         ]
 
     def moment(self, index: Tensor) -> Moment:
-        start, dt, _ = self._row(index)
+        start, dt, last, _ = self._row(index)
         t = tf.fill([self.batch, 1], start)
+        moment = Moment(index, t, t, dt)
         if not self.equation.structure.reads_time:
-            return Moment(index, t, t, dt)
+            return moment
         return self.read_at(
-            Moment(index, t, t, dt), _within(t, dt, self.noise.uniform(READING, index, 1))
+            moment, tf.minimum(t + self.noise.uniform(READING, index, 1) * dt, last)
         )
 
     def moments(self) -> Moment:
         """Of all steps of a fixed grid, each field [steps * B, 1]."""
-        t, dt = (
+        t, dt, last = (
             tf.reshape(tf.broadcast_to(column, [self.steps, self.batch]), [-1, 1])
-            for column in tf.split(self.grid.table, 3, 1)[:2]
+            for column in tf.split(self.grid.table, 4, 1)[:3]
         )
+        moments = Moment(None, t, t, dt)
         if not self.equation.structure.reads_time:
-            return Moment(None, t, t, dt)
+            return moments
         places = tf.reshape(tf.transpose(self.noise.uniform(READING, 0, self.steps)), [-1, 1])
-        return self.read_at(Moment(None, t, t, dt), _within(t, dt, places))
+        return self.read_at(moments, tf.minimum(t + places * dt, last))
 
     def read_at(self, moment: Moment, reading: Tensor) -> Moment:
-        lead = reading - moment.t if self.equation.structure.timers else None
+        lead = reading - moment.t if self.equation.structure.drifting else None
         return moment._replace(reading=reading, lead=lead)
 
     def start(self, x: Tensor = None) -> Position:
@@ -195,7 +197,7 @@ class Scheme:
         noise, draws = self.noise, self.grid.draws
         if not width:
             return tf.zeros([self.batch, 0], noise.dtype)
-        deviation = self._row(moment.index)[2]
+        deviation = self._row(moment.index)[3]
         if isinstance(draws, int) and draws == 1:
             return noise.normal(stream, moment.index, width) * deviation
         flat = [self.batch * width]
@@ -245,9 +247,3 @@ class Scheme:
             if equation.m:
                 terms = terms._replace(z_with_r=along * tf.math.divide_no_nan(move, tf.sqrt(power)))
         return terms
-
-
-def _within(t: Tensor, dt: Tensor, place: Tensor) -> Tensor:
-    """A time in a step, kept short of its end, since a driver may be singular at the horizon."""
-    short_of_one = 1 - 4 * float(np.finfo(t.dtype.as_numpy_dtype).eps)
-    return tf.minimum(t + place * dt, (t + dt) * short_of_one)

@@ -14,11 +14,17 @@ MOST_STEPS = 4096  # For training, or for a user's own simulation.
 MOST_FED_STEPS = 2**15  # For a program that runs on any grid.
 
 
+def last_time(horizon: float, dtype: str) -> float:
+    """The latest time at which a coefficient is read: just clear of rounding to the horizon."""
+    return horizon * (1 - 4 * float(np.finfo(dtype).eps))
+
+
 class Steps(NamedTuple):
     """A grid as a program reads it. The numbers are integers, or tensors in a program for any grid.
 
     Attributes:
-        table: For each step: its start, its length, and the standard deviation of each draw.
+        table: For each step: its start, its length, the last time at which it may read a
+            coefficient, and the standard deviation of each draw.
         count: The number of steps.
         draws: The normal draws that add up to one step's dW.
     """
@@ -51,7 +57,10 @@ class Grid:
     @functools.cached_property
     def data(self) -> Data:
         lengths = np.diff(self.nodes)
-        columns = self.nodes[:-1], lengths, np.sqrt(lengths / self.draws)
+        starts, ends = self.nodes[:-1].astype(self.dtype), self.nodes[1:].astype(self.dtype)
+        # A date belongs to the step after it, and a driver may be singular at the horizon.
+        last = np.minimum(np.nextafter(ends, starts), last_time(self.nodes[-1], self.dtype))
+        columns = starts, lengths, last, np.sqrt(lengths / self.draws)
         return Data(np.column_stack(columns), self.dtype)
 
     def fixed(self) -> Steps:

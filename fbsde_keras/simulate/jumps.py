@@ -199,8 +199,9 @@ class JumpSampler:
         """The rates of true jumps, and a fault code. Paths that have blown up jump no more."""
         family = self.family
         rate = family.rate(point) * self._share
-        if not family.rate_term.reads:  # It was checked at the start, and `_run` counts its jumps.
-            return self._flat(rate), tf.constant(0)
+        if not family.rate_term.reads:  # Its sign was checked before training.
+            crowded = tf.reduce_max(rate) * dt > MOST_JUMPS
+            return self._flat(rate), tf.cast(crowded, tf.int32) * TOO_MANY_JUMPS
         sound = tf.constant(True)
         for field in sorted(family.rate_term.reads & set("xyzr")):
             for value in tf.nest.flatten(getattr(point, field)):

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from fbsde_keras.capture.graph import Node
+from fbsde_keras.capture.graph import STEPPED, Node
 from fbsde_keras.errors import Array
 from fbsde_keras.problem.coefficient import Coefficient
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.state import Point
 from fbsde_keras.problem.structure import follows_time
 from fbsde_keras.runtime import Tensor
+from fbsde_keras.simulate.grid import last_time
 
 FIRST_TIMES = 2048
 MOST_TIMES = 2**17  # Enough to locate ten years of daily breaks.
@@ -22,9 +23,6 @@ STATES = 8  # A coefficient is followed through time at this many simulated stat
 SIGNALS = 8  # A coefficient with more entries is followed in this many sums of them.
 SMOOTH = 0.05  # The change in `Scan.levels` between two times that needs no closer look.
 MOST_AT_ONCE = 2**22  # Numbers in one evaluation.
-
-# Operations whose value moves in steps, besides those that give integers or truth values.
-_STEPPED = ("Floor", "Ceil", "Round", "Rint", "Sign", "FloorDiv")
 
 
 class Scan(NamedTuple):
@@ -36,12 +34,14 @@ class Scan(NamedTuple):
             Those of sigma and gamma are squares, which is how they add up over time.
         switches: For each cell, whether a function takes another branch there, [J].
         instant: For each cell, whether it is as short as rounding allows, [J].
+        accruing: For each signal, whether it is of the driver or the reward.
     """
 
     times: Array
     values: Array
     switches: Array
     instant: Array
+    accruing: Array
 
     @property
     def levels(self) -> Array:
@@ -58,10 +58,9 @@ def scan(equation: Equation, x: Tensor, track: Callable[[Array], Array]) -> Scan
     terms = [term for term in equation.problem.coefficients if follows_time(term, timers)]
     horizon, dtype = equation.horizon, np.dtype(equation.dtype)
     random = np.random.default_rng(0)
-    # Uneven, so that no cycle can hide between the times. A driver may be singular at the end.
+    # Uneven, so that no cycle can hide between the times.
     uneven = (np.arange(FIRST_TIMES) + random.uniform(size=FIRST_TIMES)) / FIRST_TIMES
-    last = 1 - 4 * np.finfo(dtype).eps
-    first = np.unique((horizon * np.concatenate([[0], uneven * last, [last]])).astype(dtype))
+    first = np.unique((last_time(horizon, equation.dtype) * np.r_[0, uneven, 1]).astype(dtype))
 
     def instant(times: Array) -> Array:
         return np.diff(times) <= np.spacing(np.maximum(times[1:], horizon / 1000))
@@ -98,8 +97,14 @@ def scan(equation: Equation, x: Tensor, track: Callable[[Array], Array]) -> Scan
 
     signals = functools.partial(_signals, equation, terms, states, track, widest)
     times, values = refined(times, signals, rough)
+    columns = [_signals(equation, [term], states, track, widest, first[:1]) for term in terms]
+    accruing = np.repeat(
+        [t.name in ("driver", "reward") for t in terms], [c.shape[2] for c in columns]
+    )
     ends = np.append(times[:-1].astype(float), horizon)
-    return Scan(ends, _relative(times, values), np.isin(times[1:], switches), instant(times))
+    return Scan(
+        ends, _relative(times, values), np.isin(times[1:], switches), instant(times), accruing
+    )
 
 
 def _relative(times: Array, values: Array) -> Array:
@@ -139,7 +144,7 @@ def _landmarks(node: Node, arguments: dict, outputs: list[Tensor]) -> list[tuple
         return [(1, np.floor(arguments["x"].numpy() / (np.pi / 2)))]
     return [
         (1, np.asarray(value.numpy() > 0))
-        if value.dtype.is_floating and node.op not in _STEPPED
+        if value.dtype.is_floating and node.op not in STEPPED
         else (0, np.asarray(value.numpy()))
         for value in outputs
         if value.dtype.is_floating or value.dtype.is_integer or value.dtype.is_bool

@@ -10,7 +10,7 @@ import heapq
 import numpy as np
 
 from fbsde_keras.errors import Array
-from fbsde_keras.simulate.grid import MOST_STEPS, Grid
+from fbsde_keras.simulate.grid import MOST_STEPS, Grid, last_time
 from fbsde_keras.simulate.scan import Scan
 
 # Up to this many breaks are all dates. Of more, only the large ones are; reading t at random
@@ -28,13 +28,15 @@ PATTERNS = 2  # How many leading patterns of the signals the blocks get to read.
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Timeline:
-    """Attributes:
-    times: A mesh from 0 to the horizon, [J + 1].
-    business: The business time at each, in horizons.
-    dates: Where a coefficient breaks, the largest break first.
-    patterns: The signals' main patterns in each cell, then their integrals' at its end:
-        [J, 2 PATTERNS]. None if time is so gentle that grids are uniform.
-    rounding: The relative error in an integral over time that comes of rounding the breaks.
+    """A problem's dates and business time.
+
+    Attributes:
+        times: A mesh from 0 to the horizon, [J + 1].
+        business: The business time at each, in horizons.
+        dates: Where a coefficient breaks, the largest break first.
+        patterns: The signals' main patterns in each cell, then their integrals' at its end:
+            [J, 2 PATTERNS]. None if time is so gentle that grids are uniform.
+        rounding: The relative error in an integral over time that comes of rounding the breaks.
     """
 
     times: Array
@@ -54,10 +56,11 @@ class Timeline:
         shares = np.diff(times) / horizon
         changes = np.abs(np.diff(scan.levels, axis=0)).mean(1).max(1)
         breaks = scan.instant & (scan.switches | (changes > LARGE_BREAK))
-        # A break is up to half a unit of rounding off, and the last instant is never read.
+        # A break is up to half a unit of rounding off. The last instant is never read, and a
+        # driver like 1 / sqrt(T - t) accrues twice its last value there.
         leaps = np.abs(np.diff(scan.values, axis=0)).mean(1)[breaks]
         shifts = np.spacing(times[1:][breaks].astype(dtype)) / (2 * horizon)
-        last = np.abs(scan.values[-1]).mean(0) * 4 * np.finfo(dtype).eps
+        last = 2 * scan.accruing * np.abs(scan.values[-1]).mean(0) * (1 - last_time(1, dtype))
         rounding = float((shifts @ leaps + last).max())
         dates = _dates(times[1:][breaks], changes[breaks], horizon, dtype)
 
@@ -113,16 +116,12 @@ def _near(times: Array, others: Array, horizon: float, dtype: str) -> Array:
 def _dates(breaks: Array, changes: Array, horizon: float, dtype: str) -> Array:
     """The breaks that go on the grid, the largest first."""
     dates = np.array([0, horizon])
-    order = np.argsort(-changes, kind="stable")
-    for index in order:
-        if len(dates) - 2 == MOST_DATES:
-            break
-        if not _near(breaks[index], dates, horizon, dtype):
+    for index in np.argsort(-changes, kind="stable"):
+        if len(dates) < 2 + MOST_DATES and not _near(breaks[index], dates, horizon, dtype):
             dates = np.append(dates, breaks[index])
     dates = dates[2:]
-    return (
-        dates if len(dates) <= FEW_BREAKS else dates[np.isin(dates, breaks[changes > LARGE_BREAK])]
-    )
+    large = np.isin(dates, breaks[changes > LARGE_BREAK])
+    return dates if len(dates) <= FEW_BREAKS else dates[large]
 
 
 def _patterns(scan: Scan, shares: Array) -> Array:

@@ -109,6 +109,7 @@ class Assessor:
         self, sample: Sample, batch: int, first_path: int, base: int, spread: Array
     ) -> Estimator:
         equation = self.model.equation
+        # Of one step of one path: its numbers, and the blocks' products, which vectorise by 8.
         work = equation.breadth * equation.rows.stored + self.model.policy.width**2 / 8
         ladder = Ladder(sample, batch, first_path, self.model.timeline, base, self.mapper)
         return Estimator(ladder, self.settings.goal, spread, work, self.report)

@@ -1,10 +1,12 @@
 """The rounds of training that `solve` chooses."""
 
 import dataclasses
+import math
 
 import numpy as np
 
 from fbsde_keras import runtime
+from fbsde_keras.simulate.timeline import GENTLE
 from fbsde_keras.solver.settings import Settings
 from fbsde_keras.train.memory import MOST_BYTES, bytes_per_state
 from fbsde_keras.train.survey import Survey
@@ -17,13 +19,14 @@ FEWEST_PATHS, USUAL_FEWEST_PATHS = 8, 32  # The first holds when memory is short
 # Steps to the horizon. Z and R keep the grid's bias, which matters more where they move X, or
 # where Y itself is wanted over a region.
 STEPS, FINE_STEPS = 16, 32
+STEP_UNIT = 8
 # That bias also grows with how fast the dynamics revert, so stiff problems get this many times
 # the steps that stability needs, up to a limit.
 STABILITY_MARGIN, MOST_FOR_STIFFNESS = 8, 64
 
 # Iterations of a first round at rtol 1e-3.
 SHORT_ROUND = 300  # One smooth function of time and state to learn.
-LONG_ROUND = 600  # Feedback on X, a matrix Z, R as a function of the mark, or uneven time.
+LONG_ROUND = 600  # Feedback on X, a matrix Z, or R as a function of the mark.
 REGION_ROUND = 1200  # The value block is itself the result.
 FEWEST_AFTER_BLOW_UP = 500  # The learning rate is halved then.
 
@@ -60,7 +63,11 @@ class Plan:
         feedback, matrix = bool(equation.forward_reads), equation.rows.stored > 1
         marked = any(family.marked for family in equation.families)
 
-        usual = survey.timeline.steps_for(FINE_STEPS if feedback or equation.over_region else STEPS)
+        plain = FINE_STEPS if feedback or equation.over_region else STEPS
+        usual = survey.timeline.steps_for(plain)
+        # Each number of steps is a compiled program, so a date that moves should seldom change it.
+        near = usual <= GENTLE * plain and len(survey.timeline.dates) <= plain // 2
+        usual = plain if near else STEP_UNIT * math.ceil(usual / STEP_UNIT)
         wanted = max(usual, min(MOST_FOR_STIFFNESS, STABILITY_MARGIN * stable), stable)
         steps = settings.steps or min(FINEST_TRAINING, wanted)
 

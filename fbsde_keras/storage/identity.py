@@ -85,9 +85,8 @@ def _same(first: Array, second: Array, tolerance: float = 0.0) -> bool:
         return False
     if first.dtype.kind != "f" or first.size == 1:
         return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
-    largest = np.abs(first[np.isfinite(first)]).max(initial=0)
     relative = max(tolerance, np.finfo(first.dtype).eps, 1e-12)
-    return np.allclose(first, second, relative, 1e-15 * largest, equal_nan=True)
+    return np.allclose(first, second, relative, 0, equal_nan=True)
 
 
 def _same_values(survey: Survey, term: Coefficient, stored: Graph) -> bool:

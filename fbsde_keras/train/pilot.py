@@ -22,9 +22,12 @@ from fbsde_keras.simulate.rollout import End, trace_paths
 from fbsde_keras.simulate.timeline import Timeline
 
 COARSEST, FINEST = 8, 256  # Steps. The pilot runs eagerly, at a few milliseconds for each.
-STIFFNESS_TIMES = 64
+STIFFNESS_TIMES = 64  # Spread in business time, so a short stiff spell gets its share.
+MOST_PATHS, FEWEST_PATHS = 1024, 32  # Scales are needed only to within a factor of two.
+MOST_NUMBERS = 2**22  # Over all its steps and paths.
 CHAIN = 3  # Passes, each of which carries Y one link along components that feed each other.
-MOST_PICARD_STEPS = 50
+STEEP = 4  # `stable_steps` from which Y compounds by more than a factor e over the horizon.
+MOST_PICARD_STEPS = 50  # Enough for a growth of e^15.
 
 
 class Pilot(NamedTuple):
@@ -90,7 +93,7 @@ def _pilot(
     stable: int,
 ) -> Pilot | None:
     grid, n, dtype = timeline.grid(steps), equation.n, equation.dtype
-    batch = int(np.clip(2**22 // (equation.breadth * steps), 32, 1024))
+    batch = int(np.clip(MOST_NUMBERS // (equation.breadth * steps), FEWEST_PATHS, MOST_PATHS))
     scheme = Scheme(equation, seed, PILOT + np.arange(batch), grid.fixed())
     trend = np.zeros((steps, n))
     moments = scheme.moments()._replace(index=np.repeat(np.arange(steps), batch))
@@ -134,7 +137,7 @@ def _pilot(
         if (latest.scales.y_std > 0).all():
             break
         trend = (y - end.payoff.numpy()).mean(1)
-    if found is None or "y" not in equation.driver_reads or stable < 4:
+    if found is None or "y" not in equation.driver_reads or stable < STEEP:
         return found
     # A driver that is steep in Y can compound to a size that one pass gives no hint of.
     for _ in range(MOST_PICARD_STEPS):
@@ -142,6 +145,7 @@ def _pilot(
         before, y = y, _to_go(equation, fed, end, grid)
         if np.abs(y - before).max() < 0.01 * np.abs(y).max() < np.inf:
             latest = summary(y)
+            # Training copes with units that are up to four times too small.
             return latest if (latest.scales.y_std > 4 * found.scales.y_std).any() else found
     return found
 

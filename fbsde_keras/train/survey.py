@@ -12,7 +12,7 @@ from fbsde_keras.problem.adjoint import Adjoint
 from fbsde_keras.problem.captured import capture_problem
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.statement import Control, Problem
-from fbsde_keras.problem.structure import prove_structure
+from fbsde_keras.problem.structure import follows_time, prove_structure
 from fbsde_keras.problem.trials import try_coefficients
 from fbsde_keras.simulate.scan import scan
 from fbsde_keras.simulate.timeline import Timeline
@@ -21,9 +21,11 @@ from fbsde_keras.train.pilot import pilot
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """Attributes:
-    stable_steps: The fewest steps on which Euler's scheme is stable.
-    extremes, clocked: As in `Design`.
+    """What training starts from.
+
+    Attributes:
+        stable_steps: The fewest steps on which Euler's scheme is stable.
+        extremes, clocked: As in `Design`.
     """
 
     formulation: Formulation
@@ -53,7 +55,7 @@ def survey_of(formulation: Formulation, seed: int, steps: int | None) -> Survey:
     timeline = Timeline.uniform(equation.horizon, equation.dtype)
     with runtime.computing():
         found = pilot(formulation, timeline, seed, steps)
-        if equation.structure.reads_time:
+        if any(follows_time(t, equation.structure.timers) for t in equation.problem.coefficients):
             timeline = Timeline.from_scan(
                 scan(equation, found.states.x, found.track), equation.dtype
             )
