@@ -74,6 +74,14 @@ def resume(
         fits = run.restore(stored.variables)
         return run if fits and (frozen is None or frozen.agrees_with(run.model.policy)) else None
 
+    def afresh(reason: str) -> Run:
+        kept = folder.set_aside()
+        message = (
+            f"{reason}, so {folder.path} starts afresh. Its checkpoint is kept as {kept.name}."
+        )
+        warnings.warn(message, stacklevel=4)
+        return new_run(survey, settings, None)
+
     result, equation = stored.result, as_stored.formulation.equation
     frozen = FrozenPolicy(equation, result.functions) if result and result.functions else None
     # Weights for components that don't interact are no start where that can't be proved.
@@ -85,21 +93,14 @@ def resume(
             if result is not None:  # Earlier rounds were measured against another goal.
                 run.stage.earlier = []
             return run
-        folder.set_aside()
-        return new_run(survey, settings, None)
+        return afresh("Training can't go on from the stored weights")
 
     assert result is not None
     if not certain and not result.verdict.limits:
         no_training = dataclasses.replace(settings, max_iterations=result.iterations)
         check = (sound and restored(no_training)) or new_run(survey, settings, None)
         if not _confirms(check, result.verdict):
-            kept = folder.set_aside()
-            warnings.warn(
-                f"A fresh estimate doesn't confirm the result stored in {folder.path}, so the "
-                f"problem is solved again. The earlier checkpoint is kept as {kept.name}.",
-                stacklevel=3,
-            )
-            return new_run(survey, settings, None)
+            return afresh("A fresh estimate doesn't confirm the stored result")
     if run := restored(settings):
         run.stage.verdict = result.verdict
         return run.answer
