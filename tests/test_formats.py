@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 from helpers import assert_right, assert_solved, contents
 from keras import ops
+from test_capture import FUNCTIONS
 
 import fbsde_keras as fk
 from experiments import cases, curves
 from fbsde_keras import files
+from fbsde_keras.capture.graph import Graph
 from fbsde_keras.networks import blocks, policy
+from fbsde_keras.networks.frozen import FrozenPolicy, freeze
 from fbsde_keras.storage.directory import CHECKPOINT
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -205,3 +208,20 @@ def test_keras_weights_of_format_1_load(name, layout):
     np.testing.assert_allclose(model.y0, stored["y0"], rtol=1e-6)
     point = model.policy.point(ops.array([[0.5]]), ops.array([stored["x"]]))
     np.testing.assert_allclose([point.y[0], point.z[0, 0]], stored["y_and_z"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", [*fk.problems.__all__, *FUNCTIONS])
+def test_every_kind_of_policy_can_be_frozen(name):
+    if name in FUNCTIONS:
+        problem = fk.FBSDE([1, 2, 3], 1, None, 0.3, terminal=lambda x: FUNCTIONS[name](x)[:, 0])
+    else:
+        problem = getattr(fk.problems, name)()
+    trained = fk.DeepFBSDE(problem, width=4).policy
+    untrained = trained.copy()
+    for weight in trained.trainable_weights:
+        weight.assign_add(np.random.default_rng(0).normal(size=weight.shape) / 10)
+    frozen = freeze(trained)
+    stored = frozen._replace(graph=Graph.restored(*frozen.graph.stored()))
+    assert FrozenPolicy(trained.equation, stored).agrees_with(trained)
+    # In the article's example Y is g on every path, so the blocks' units are zero.
+    assert FrozenPolicy(trained.equation, stored).agrees_with(untrained) == (name == "exponential")

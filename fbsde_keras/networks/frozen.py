@@ -13,7 +13,7 @@ from fbsde_keras.networks.functions import Functions, Wanted
 from fbsde_keras.problem.equation import LEARNED, Equation
 from fbsde_keras.problem.marks import hinges
 from fbsde_keras.problem.state import Point
-from fbsde_keras.runtime import Tensor
+from fbsde_keras.runtime import Tensor, finite
 from fbsde_keras.simulate.euler import Moment
 from fbsde_keras.simulate.rollout import Choice
 
@@ -77,8 +77,16 @@ class FrozenPolicy(Functions):
         """Whether the other gives the same at scattered states."""
         t, x, *_ = self.equation.probes(16)
         ours, theirs = (_listed(each.point(t, x, groups=None)) for each in (self, policy))
-        pairs = ((np.nan_to_num(a), np.nan_to_num(b)) for a, b in zip(ours, theirs, strict=True))
-        return all(np.linalg.norm(a - b) <= AGREEMENT * np.linalg.norm(a) for a, b in pairs)
+        return all(map(_close, ours, theirs))
+
+
+def _close(first: Tensor, second: Tensor) -> bool:
+    """State by state, so that one huge value can't hide the others."""
+    a, b = (
+        finite(value).numpy().astype(float).reshape(len(value), -1) for value in (first, second)
+    )
+    sizes = np.linalg.norm(a, axis=1)
+    return bool((np.linalg.norm(a - b, axis=1) <= AGREEMENT * (sizes + np.median(sizes))).all())
 
 
 def _listed(point: Point) -> list[Tensor]:
