@@ -144,3 +144,24 @@ def test_a_hamiltonian_check_that_is_not_a_number_fails():
     shift_output(model, "z", np.nan)
     assert tf.math.is_nan(visited_points(model.policy, model.grid, 0).z).numpy().all()
     assert "doesn't maximise" in model.formulation.review(model.policy, model.grid, 0).failures[0]
+
+
+@pytest.mark.parametrize("leftover", [0, 2e-4, 3e-4, 4e-4])
+def test_the_bar_covers_a_step_bias_that_noise_can_hide(leftover):
+    """Each coarser grid adds its own noise, as on real paths. Sampling stops when the three grids
+    happen to agree, so their agreement alone would make the bar too narrow."""
+
+    def inside(trial):
+        def sample(first, grid):
+            parts = np.random.default_rng([trial, first]).normal(size=(3, 1024, 1))
+            added = np.array([0.03, 0.035 * (grid.steps < 32), 0.065 * (grid.steps < 16)])
+            return 1 + 512 * leftover / grid.steps**2 + np.tensordot(added, parts, 1)
+
+        ladder = Ladder(sample, 1024, 0, UNIFORM, 8, map)
+        estimator = Estimator(ladder, Goal(1e-3, 0.0, None), np.ones(1), 100, lambda _: None)
+        estimator.sharpen()
+        assert not estimator.limits("Y0")
+        return abs(estimator.estimate.value - 1) <= estimator.estimate.error
+
+    share = np.mean([inside(trial) for trial in range(300)])
+    assert share >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 300)

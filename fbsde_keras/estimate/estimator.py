@@ -68,7 +68,7 @@ class Estimator:
         return self._goal.max_paths or DEFAULT_WORK / (self.ladder.steps_per_path * self._work)
 
     def paths_needed(self, error: Array) -> float:
-        """To bring every component's `Estimate.noise` down to `error`."""
+        """To bring every component's noise down to `error`."""
         variance = Z95**2 * self.ladder.variances[VALUE] + 4 * self.ladder.variances[LEFTOVER]
         return np.divide(variance, error**2, out=np.zeros_like(variance), where=error > 0).max()
 
@@ -77,7 +77,9 @@ class Estimator:
         first_base = self.ladder.base
         while True:
             ladder, estimate, room = self.ladder, self.estimate, self._room()
-            short = estimate.noise > room
+            # The error that shows must meet the aim; the bar, which allows for more, the tolerance.
+            shown = np.hypot(ladder.value_noise, estimate.step)
+            short = (shown > room) | (estimate.noise > room / AIM)
             unseen = (estimate.error == 0).any() and ladder.paths < UNSEEN_SHARE * self.most_paths
             if not (short.any() or unseen):
                 return
@@ -126,7 +128,7 @@ class Estimator:
         return [f"The error of {which} is mostly {cause}, or {remedy}."]
 
     def _room(self) -> Array:
-        """What `Estimate.noise` should come down to. Beside a large bias, less noise is no use."""
+        """What noise and step bias should come down to. Beside a large bias, less is no use."""
         tolerance, other = self.tolerance, self.bias + self.floor
         return np.where(
             other > tolerance, other / 2, np.maximum(AIM * (tolerance - other), other / 8)

@@ -23,7 +23,7 @@ class Estimate(NamedTuple):
     """A value and the parts of its 95% error bar, each [k].
 
     Attributes:
-        sampling: The half-width that sampling alone gives.
+        sampling: The half-width that sampling alone gives, in the value and in `step`.
         step: Twice the bias that extrapolation leaves, as the three grids show it.
         other: Bounds on biases that more paths and steps can't reduce.
         steps: The finest grid.
@@ -100,12 +100,20 @@ class Ladder:
             np.abs(self.means[LEFTOVER]) - 2 * np.sqrt(self.variances[LEFTOVER] / self.paths), 0
         )
 
-    def estimate(self, other: Array) -> Estimate:
+    @property
+    def value_noise(self) -> Array:
+        """The 95% half-width of the value's own samples."""
         # With heavy tails the variance is unreliable, and the largest sample says by how much.
-        sampling = np.hypot(
+        return np.hypot(
             Z95 * np.sqrt(self.variances[VALUE] / self.paths), self._largest / self.paths
         )
+
+    def estimate(self, other: Array) -> Estimate:
+        # Noise can hide a step bias, and it then pushes the value the same way as that bias does.
+        # So the bar allows for one standard error more of it, and counts that part as sampling.
         step = 2 * np.abs(self.means[LEFTOVER])
+        bound = step + 2 * np.sqrt(self.variances[LEFTOVER] / self.paths)
+        sampling = np.sqrt(self.value_noise**2 + (bound**2 - step**2))
         return Estimate(self.means[VALUE], sampling, step, other, self.paths, 4 * self.base)
 
     def _absorb(self, values: Array) -> None:

@@ -68,7 +68,7 @@ class Assessor:
         bias = np.divide(y0.bias, resolved, out=0 * resolved, where=resolved > 0).max()
         # The bias of the training grid, from the first-order bias that the ladder shows.
         gap = np.abs(means[MIDDLE] - means[FINE]) * 4 * y0.ladder.base / self.model.steps
-        visible = gap > np.maximum(audited.y_error, 3 * y0.estimate.sampling)
+        visible = gap > np.maximum(audited.y_error, 3 * y0.ladder.value_noise)
         # A sample's Jacobian takes a pass for each row of Z, and samples run on two cores.
         passes = 1 + equation.rows.stored * bool(equation.reads)
         return Findings(
