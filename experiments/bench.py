@@ -144,16 +144,15 @@ def memory() -> str:
         "10^4, then 10^6 paths": [
             work("solve", "hjb", small, max_paths=n, **tight) for n in (1e4, 1e6)
         ],
-        "2, then 20 solves": [work("repeat", "hjb", small, solves=n) for n in (2, 20)],
-        "20, then 200 strikes of `merton_call`": [
-            work("repeat", "merton_call", {}, solves=n, vary="strike") for n in (20, 200)
+        "20, then 200 horizons": [
+            work("repeat", "hjb", small, solves=n, vary="horizon") for n in (20, 200)
         ],
-        "10, then 30 dimensions, each compiled anew": [
-            work("repeat", "hjb", {}, solves=n, vary="d") for n in (10, 30)
+        "8, then 20 dimensions, each compiled anew": [
+            work("repeat", "hjb", {}, solves=n, vary="d") for n in (8, 20)
         ],
     }
     rows = [[name, *(f"{result['GB']:.2f}" for result in pair)] for name, pair in pairs.items()]
-    return pages.table(["`hjb` at d = 2, unless named", "Less (GB)", "More (GB)"], rows)
+    return pages.table(["`hjb`, d = 2", "Less (GB)", "More (GB)"], rows)
 
 
 def compare() -> str:

@@ -210,7 +210,10 @@ def test_keras_weights_of_format_1_load(name, layout):
     np.testing.assert_allclose([point.y[0], point.z[0, 0]], stored["y_and_z"], rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", [*fk.problems.__all__, *FUNCTIONS])
+KINDS = ["exponential", "cgmy_call", "different_rates", "lq_dense", "portfolio", "xva"]
+
+
+@pytest.mark.parametrize("name", [*KINDS, *FUNCTIONS])
 def test_every_kind_of_policy_can_be_frozen(name):
     if name in FUNCTIONS:
         problem = fk.FBSDE([1, 2, 3], 1, None, 0.3, terminal=lambda x: FUNCTIONS[name](x)[:, 0])

@@ -40,6 +40,11 @@ class RoundSchedule(keras.optimizers.schedules.LearningRateSchedule):
 class Soap(keras.optimizers.Optimizer):
     """`realign` renews the eigenbases, and is called now and then outside the compiled step."""
 
+    def __init__(self, learning_rate: Any, name: str = "soap", **kwargs: Any) -> None:
+        # TensorFlow keeps a kernel of 25 kB for ever for each new name of a variable, so neither
+        # the optimiser nor its variables may take the numbered names that Keras would make up.
+        super().__init__(learning_rate, name=name, **kwargs)
+
     def build(self, variables: Sequence[Any]) -> None:
         super().build(variables)
         self._slots = [_Slot(self, variable) for variable in variables]
@@ -72,7 +77,9 @@ class _Slot:
 
         def variable(values: Any) -> Any:
             values = values.astype(weight.dtype)
-            return optimizer.add_variable(values.shape, lambda *_, **__: values, weight.dtype)
+            return optimizer.add_variable(
+                values.shape, lambda *_, **__: values, weight.dtype, name="slot"
+            )
 
         self._mean, self._square = (variable(np.zeros(self._shape)) for _ in range(2))
         self.sides = {
