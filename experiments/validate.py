@@ -1,23 +1,27 @@
-"""Solves every library problem over several seeds, and writes the table in docs/accuracy.md."""
+"""Solves the library's problems and random ones, and writes the tables in docs/accuracy.md."""
 
 import multiprocessing
 import os
 import re
 import sys
 import time
+from multiprocessing.pool import Pool
 from typing import Any
 
 import numpy as np
 from absl import app, flags
 
 import fbsde_keras as fk
-from experiments import cases, curves, errors, pages
+from experiments import cases, coverage, curves, errors, families, pages
 
 CASES = cases.LIBRARY | cases.VARIANTS
 SEEDS = flags.DEFINE_list("seeds", "101,102,103", "Seeds for the library; variants take the first.")
 ONLY = flags.DEFINE_string(
     "only", None, "Solves the cases that match this pattern, and writes nothing."
 )
+PARTS = flags.DEFINE_list("parts", "library,random", "Which of the two tables to make.")
+DRAW_SEED = flags.DEFINE_integer("draw_seed", 1, "Fixes the random problems.")
+DRAWS = flags.DEFINE_integer("draws", 16, "Random problems from each family.")
 KNOTS, KNOTS_INSIDE = 40, 36  # A 95% interval holds in fewer for one set of dates in twenty.
 FIELD_LIMITS = {"z": 0.05, "r": 0.05, "u": 0.02}
 
@@ -78,8 +82,8 @@ def summarise(name: str, runs: list[dict[str, Any]]) -> list[str]:
     ]
 
 
-def broken_promises(runs: list[dict[str, Any]], coverage: float) -> list[str]:
-    broken = [f"the bars cover only {coverage:.0%}"] * (coverage < 0.9 and len(runs) >= 100)
+def broken_promises(runs: list[dict[str, Any]], covered: float) -> list[str]:
+    broken = [f"the bars cover only {covered:.0%}"] * (covered < 0.9 and len(runs) >= 100)
     for run in runs:
         checks = {
             "did not converge": not run["converged"],
@@ -94,16 +98,16 @@ def broken_promises(runs: list[dict[str, Any]], coverage: float) -> list[str]:
     return broken
 
 
-def main(_: list[str]) -> None:
+def library(pool: Pool) -> tuple[str, list[str]]:
+    """The table, and the promises that it breaks."""
     seeds = [int(seed) for seed in SEEDS.value]
     names = [name for name in CASES if re.search(ONLY.value or "", name)]
     jobs = [
         (name, seed) for name in names for seed in (seeds if name in cases.LIBRARY else seeds[:1])
     ]
-    with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count() or 1)) as pool:
-        runs = pool.map(measure, jobs, chunksize=1)
-        draws = range(KNOTS if re.search(ONLY.value or "", "moved knot") else 0)
-        knots = np.array(pool.map(moved_knot, [(draw, seeds[0]) for draw in draws]))
+    runs = pool.map(measure, jobs, chunksize=1)
+    draws = range(KNOTS if re.search(ONLY.value or "", "moved knot") else 0)
+    knots = np.array(pool.map(moved_knot, [(draw, seeds[0]) for draw in draws]))
     header = [
         "Problem",
         "rtol",
@@ -124,13 +128,13 @@ def main(_: list[str]) -> None:
         + [rows[n] for n in names if n in cases.VARIANTS]
     )
     # A run counts once, as the share of its components that lie inside their bars.
-    coverage = float(np.mean([np.mean(np.array(run["bars off"]) <= 1) for run in runs]))
+    covered = float(np.mean([np.mean(np.array(run["bars off"]) <= 1) for run in runs]))
     farthest = max((max(run["bars off"]) for run in runs), default=0)
     text = (
         f"{pages.table(header, ordered)}\n\nOver these {len(runs)} runs the true Y0 was inside the "
-        f"error bar in {coverage:.0%}, and never more than {farthest:.1f} bars away."
+        f"error bar in {covered:.0%}, and never more than {farthest:.1f} bars away."
     )
-    broken = broken_promises(runs, coverage)
+    broken = broken_promises(runs, covered)
     if len(knots):
         text += (
             f"\n\nFor {KNOTS} calls whose volatility steps on a random date, it was inside in "
@@ -138,9 +142,24 @@ def main(_: list[str]) -> None:
         )
         if (knots <= 1).sum() < KNOTS_INSIDE or knots.max() > 3:
             broken.append("the bars don't cover a moved knot")
-    print(text)
-    if ONLY.value is None:
-        pages.replace("accuracy.md", "validate", text)
+    return text, broken
+
+
+def random(pool: Pool) -> tuple[str, list[str]]:
+    names = enumerate(family.__name__ for family in families.FAMILIES)
+    chosen = [index for index, name in names if re.search(ONLY.value or "", name)]
+    return coverage.report(pool, chosen, DRAWS.value, DRAW_SEED.value) if chosen else ("", [])
+
+
+def main(_: list[str]) -> None:
+    broken = []
+    with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count() or 1)) as pool:
+        for part in PARTS.value:
+            text, failures = {"library": library, "random": random}[part](pool)
+            broken += failures
+            print(text)
+            if ONLY.value is None:
+                pages.replace("accuracy.md", part, text)
     if broken:
         sys.exit("\n".join(broken))
 

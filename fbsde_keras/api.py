@@ -16,6 +16,7 @@ from fbsde_keras.solver.run import Run
 from fbsde_keras.solver.settings import Settings
 from fbsde_keras.solver.stage import Stage
 from fbsde_keras.storage.directory import Directory
+from fbsde_keras.storage.format1 import Fingerprint
 from fbsde_keras.storage.resume import resume, settings_for
 from fbsde_keras.train.board import TensorBoard
 from fbsde_keras.train.memory import check_memory
@@ -76,12 +77,13 @@ def solve(
         stack.enter_context(runtime.computing())
         monitor = stack.enter_context(contextlib.closing(Monitor(progress and chief)))
         with monitor.timing("set-up"):
+            stored = folder.read() if folder else None
             if folder:  # A Levy density's cut-off must be the one that a stored result used.
-                settings = settings_for(folder.read(), settings, folder)
-            formulation = formulate(problem, settings.dtype, settings.rtol)
+                settings = settings_for(stored, settings, folder)
+            format_1 = stored is not None and isinstance(stored.problem, Fingerprint)
+            formulation = formulate(problem, settings.dtype, settings.rtol, not format_1)
             check_memory(formulation.equation, settings.steps or 1, 1, 1)
             survey = survey_of(formulation, settings.seed, settings.steps)
-            stored = None
             if folder:
                 stack.enter_context(monitor.deferring_signals())
                 stack.enter_context(folder.claimed())

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -57,6 +57,7 @@ class Compiled:
 
         self.function = tf.function(of_everything, jit_compile=True, autograph=False)
         self.numbers, self.weights = [each.array for each in data], weights
+        self._data = data
         self._traced: Any = None
         self._lock = threading.Lock()
 
@@ -73,10 +74,16 @@ class Compiled:
             self._numbers = [self.program.place(array) for array in self.numbers]
             self._captured, self._traced = captured(traced), traced
 
-    def __call__(self, *inputs: Array) -> Any:
+    def __call__(self, *inputs: Array, instead: Mapping[Data, Array] | None = None) -> Any:
+        """`instead` gives some of the data other values, for this call alone."""
         self.trace(*inputs)
+        instead = instead or {}
+        numbers = [
+            self.program.place(instead[key].astype(key.array.dtype)) if key in instead else own
+            for key, own in zip(self._data, self._numbers, strict=True)
+        ]
         values = [tf.convert_to_tensor(weight.value) for weight in self.weights]
-        outputs = self.program([*inputs, *self._numbers, *values, *self._captured])
+        outputs = self.program([*inputs, *numbers, *values, *self._captured])
         return tf.nest.pack_sequence_as(self._traced.structured_outputs, outputs)
 
 

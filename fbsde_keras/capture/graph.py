@@ -119,15 +119,28 @@ class Graph:
 
     def switches_on(self, name: str) -> bool:
         """Whether an output may jump as this input moves."""
+        return any(node.op in STEPPED + _COMPARISONS for node in self._reading(name))
+
+    def takes_root_of(self, name: str) -> bool:
+        """Whether a root or a fractional power is taken of something that reads this input."""
+
+        def is_root(node: Node) -> bool:
+            if node.op != "Pow":
+                return node.op in ("Sqrt", "Rsqrt")
+            exponent = self.nodes[node.inputs["y"][0]]
+            return exponent.op != LITERAL or bool((exponent.value.array % 1).any())
+
+        return any(map(is_root, self._reading(name)))
+
+    def _reading(self, name: str) -> Iterator[Node]:
+        """The operations whose value depends on this input."""
         reading: set[int] = set()
         for index, node in enumerate(self.nodes):
             if node.op == INPUT and node.attributes["name"] == name:
                 reading.add(index)
             elif any(earlier in reading for earlier, _ in node.sources):
-                if node.op in STEPPED + _COMPARISONS:
-                    return True
                 reading.add(index)
-        return False
+                yield node
 
     def simplified(self) -> "Graph":
         """Without products by one and sums with zero, which leave it the same function."""

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from fbsde_keras.errors import Array, DivergenceError
 from fbsde_keras.estimate.ladder import FINE, MIDDLE, Ladder, Mapper
@@ -11,18 +12,25 @@ from fbsde_keras.simulate.noise import AUDIT
 
 SAFETY = 2.0  # The errors' sizes are measured, but their directions are only drawn at random.
 GRID_NOISE = 1.4  # A variance that falls this much on twice the steps is mostly the grid's.
+GOOD_EXPOSURES = 0.1  # A relative error in Z and R below this is not worth a closer look.
 
 
 class Audit(NamedTuple):
-    """Findings, [n] each.
+    """Findings, [n] each. With rare events, errors are scaled by the envelope to the start's size.
 
     Attributes:
-        y_error: The value block's root mean squared error along paths.
+        y_error: The value block's root mean squared error along paths, with a margin for noise.
+        clear_y_error: The part of it that noise can't explain.
+        residual: That of the integral of Z and R against their noises, over the horizon.
+        martingale: The root mean square of that integral itself.
         bias: A bound on the second-order effect on Y0 of the errors in Y, Z and R.
         tilt: The mean of the integral of the squared drift that `Sensitivity.tilt` gives W.
     """
 
     y_error: Array
+    clear_y_error: Array
+    residual: Array
+    martingale: Array
     bias: Array
     tilt: float
 
@@ -32,38 +40,42 @@ def audit(sampler: ValueSampler, ladder: Ladder, mapper: Mapper, harmless: Array
 
     A bias below `harmless` [n] is not worth a closer look.
     """
-    equation = sampler.equation
-    zero = np.zeros(equation.n)
-    if not sampler.audited:
-        return Audit(zero, zero, 0.0)
-    half, grid, finest = (ladder.grids[0].split(parts) for parts in (2, 4, 16))
-    steps, batch = grid.steps, sampler.batch
+    half, finest = (ladder.grids[0].split(parts) for parts in (2, 16))
+    y_error, clear = _value_error(sampler, ladder, mapper)
 
-    def products(index: int) -> Array:
-        """Two continuations from a state share the value block's error there, and no more."""
-        stop, first = steps * (1 + 2 * (index % 2)) // 4, AUDIT + (1 + 3 * index) * batch
-        x = sampler(first, grid, span=(0, stop)).x
-        a, b = (sampler(first + k * batch, grid, x, (stop, steps)).correction for k in (1, 2))
-        return a * b
-
-    y_error = zero
-    if "y" in equation.reads:
-        found = np.concatenate(list(mapper(products, range(2 * ladder.paths // batch))))
-        y_error = np.sqrt(np.abs(found.mean(0)) + found.std(0) / np.sqrt(len(found)))
-
-    def effect(coarse: Array, fine: Array, ratio: int) -> tuple[Array, float]:
-        """From the variance on two grids. What a finer grid won't remove is Z's and R's."""
+    def from_variances(coarse: Array, fine: Array, ratio: int) -> Audit:
+        """On two grids. What a finer grid won't remove is Z's and R's."""
         residual = np.sqrt(np.clip((ratio * fine - coarse) / (ratio - 1), fine / 3, fine))
         shaken = sampler(AUDIT, half, errors=(y_error, residual))
-        return SAFETY * np.abs(shaken.curvature.mean(1)).sum(0), float(shaken.tilt.mean())
+        martingale = np.sqrt(shaken.variation.mean(0) + residual**2)
+        bias = SAFETY * np.abs(shaken.curvature.mean(1)).sum(0)
+        return Audit(y_error, clear, residual, martingale, bias, float(shaken.tilt.mean()))
 
     middle, fine = ladder.variances[[MIDDLE, FINE]]
-    bias, tilt = effect(middle, fine, 2)
-    if (bias > harmless).any() and (middle > GRID_NOISE * fine).any():
+    found = from_variances(middle, fine, 2)
+    doubtful = (found.bias > harmless) | (found.residual > GOOD_EXPOSURES * found.martingale)
+    if doubtful.any() and (middle > GRID_NOISE * fine).any():
         # The grid's own noise hides how good Z and R are, and looking closer is cheap.
-        firsts = range(AUDIT, AUDIT + ladder.paths, batch)
-        values = mapper(lambda first: sampler(first, finest, equation.x0).value, firsts)
-        bias, tilt = effect(fine, np.concatenate(list(values)).var(0), 4)
-    if not np.isfinite(bias + y_error).all():
+        firsts = range(AUDIT, AUDIT + ladder.paths, sampler.batch)
+        values = mapper(lambda first: sampler(first, finest, sampler.equation.x0).value, firsts)
+        found = from_variances(fine, np.concatenate(list(values)).var(0), 4)
+    if not np.isfinite(found.bias + y_error).all():
         raise DivergenceError("The learned solution gave paths that were not finite.")
-    return Audit(y_error, bias, tilt)
+    return found
+
+
+def _value_error(sampler: ValueSampler, ladder: Ladder, mapper: Mapper) -> tuple[Array, Array]:
+    """Two continuations from a state share the value block's error there, and no more."""
+    policy, batch, grid = sampler.policy, sampler.batch, ladder.grids[0].split(4)
+
+    def products(index: int) -> Array:
+        stop, first = grid.steps * (1 + 2 * (index % 2)) // 4, AUDIT + (1 + 3 * index) * batch
+        x = sampler(first, grid, span=(0, stop)).x
+        state = [tf.constant(v, policy.dtype) for v in (np.full((batch, 1), grid.nodes[stop]), x)]
+        a, b = (sampler(first + k * batch, grid, x, (stop, grid.steps)) for k in (1, 2))
+        learned = a.start if sampler.reads_value else policy.value(*state).numpy()
+        return (a.value - learned) * (b.value - learned) / policy.envelope(*state).numpy() ** 2
+
+    found = np.concatenate(list(mapper(products, range(2 * ladder.paths // batch))))
+    mean, noise = found.mean(0), found.std(0) / np.sqrt(len(found))
+    return np.sqrt(np.abs(mean) + noise), np.sqrt(np.maximum(mean - 2 * noise, 0))

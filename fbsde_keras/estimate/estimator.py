@@ -6,18 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from fbsde_keras.errors import Array, DivergenceError
-from fbsde_keras.estimate.ladder import LEFTOVER, VALUE, Z95, Estimate, Ladder
+from fbsde_keras.estimate.ladder import FINE, LEFTOVER, MIDDLE, VALUE, Z95, Estimate, Ladder
 from fbsde_keras.simulate.jumps import RateError
 
 AIM = 0.7  # Of the tolerance, so that a true error beyond it is far rarer than 1 in 20.
 FINEST_BASE = 512  # Steps of the coarsest grid, past which step bias is reported and not chased.
 FEWEST_PATHS = 4096  # Enough for a variance that can be planned with.
 STEP_SHARE = 0.6  # Of the noise allowed. Beside 80% for sampling, it adds in quadrature to 1.
-UNSEEN_SHARE = 1 / 50  # Of the budget, to look for a payoff that no path has reached yet.
-FAR_BEYOND = 4  # Times the paths left in the default budget: spending them would not converge.
-HOPELESS_SHARE = 1 / 8  # Of that budget. It then gives a bar under three times the best possible.
+STEEP_FALL = 2.5  # Of the variance on twice the steps. Then steps are cheaper than paths.
 # Work is counted, not timed, so that a seed fixes the result. A unit is about 1 ns on two cores.
 DEFAULT_WORK = 6e10
+ROUNDING = "rounding. Use dtype='float64'"
 
 
 class Goal(NamedTuple):
@@ -34,6 +33,8 @@ class Estimator:
     Attributes:
         bias: A bound on the bias that more training could remove, [k].
         floor: A bound on the error that nothing in a solve can remove, [k].
+        floor_causes: Its main cause and the remedy, for each component.
+        unseen: What a payoff that no path reached may add, [k]. It counts in the bar alone.
     """
 
     def __init__(
@@ -46,12 +47,13 @@ class Estimator:
     ) -> None:
         """`spread` is the quantity's size should it be zero; `work` is for one step of one path."""
         self._goal, self._spread, self._work, self._report = goal, spread, work, report
-        self.bias, self.floor = np.zeros_like(spread), np.zeros_like(spread)
+        self.bias, self.floor, self.unseen = np.zeros((3, len(spread)))
+        self.floor_causes = [ROUNDING] * len(spread)
         self._start(ladder)
 
     @property
     def estimate(self) -> Estimate:
-        return self.ladder.estimate(self.bias + self.floor)
+        return self.ladder.estimate(self.bias + self.floor + self.unseen)
 
     @property
     def tolerance(self) -> Array:
@@ -61,7 +63,7 @@ class Estimator:
         # Bias must not count here, or a poor model would make any value look like zero.
         zero = size <= 2 * (estimate.noise + self.floor)
         size = np.where(zero, np.maximum(size, self._spread), size)
-        return np.maximum(self._goal.rtol * size, self._goal.atol)
+        return np.maximum(self._goal.rtol * size, self._goal.atol) + self.unseen
 
     @property
     def most_paths(self) -> float:
@@ -80,8 +82,7 @@ class Estimator:
             # The error that shows must meet the aim; the bar, which allows for more, the tolerance.
             shown = np.hypot(ladder.value_noise, estimate.step)
             short = (shown > room) | (estimate.noise > room / AIM)
-            unseen = (estimate.error == 0).any() and ladder.paths < UNSEEN_SHARE * self.most_paths
-            if not (short.any() or unseen):
+            if not short.any():
                 return
             self._report(f"{ladder.paths:,} paths of {estimate.steps} steps")
             excess = np.max(
@@ -92,11 +93,14 @@ class Estimator:
                 self._start(ladder.finer(2 if excess < 4 or 4 * ladder.base > FINEST_BASE else 4))
                 continue
             left, wanted = self.most_paths - ladder.paths, self.paths_needed(room) - ladder.paths
-            # The default budget isn't worth spending in full on a tolerance far beyond it.
-            spent = ladder.paths > self.most_paths * HOPELESS_SHARE
-            hopeless = not self._goal.max_paths and wanted > FAR_BEYOND * left and spent
-            if left <= 0 or excess >= 2 or hopeless:
+            if left <= 0 or excess >= 2:
                 return
+            grid_noise = (ladder.variances[MIDDLE] > STEEP_FALL * ladder.variances[FINE])[
+                short
+            ].all()
+            if grid_noise and wanted > 8 * ladder.paths and ladder.base < FINEST_BASE // 4:
+                self._start(ladder.finer(2))
+                continue
             try:
                 # At most fourfold at a time, since the variance is itself an estimate.
                 ladder.add(min(left, np.clip(wanted, ladder.paths / 4, 3 * ladder.paths)))
@@ -112,24 +116,32 @@ class Estimator:
         if (over <= 0).all():
             return []
         k = int(over.argmax())
+        which = f"{name}[{k}]" if len(over) > 1 else name
+        reached = estimate.error[k] / (self.tolerance[k] * AIM)
+        looser = f"set atol={_up(estimate.error[k] / AIM):g}"
+        if self.tolerance[k] > self._goal.atol and reached * self._goal.rtol < 0.5:
+            looser = f"loosen rtol to {_up(reached * self._goal.rtol):g}"
+        # The step bias that shows may be noise, which more paths would remove.
+        noise = estimate.noise - self.ladder.clear_step_bias
+        wanted = _up(max(2 * estimate.paths, 2 * self.paths_needed(self._room())))
         causes = [
-            (estimate.sampling, f"sampling noise, after {estimate.paths:,} paths. Raise max_paths"),
-            (estimate.step, f"time-step bias, at {estimate.steps} steps. Smooth the coefficients"),
-            (self.bias, "errors in the learned Y, Z and R. Raise max_iterations"),
             (
-                self.floor,
-                "rounding, or the cut-off of small jumps. Use float64 or a smaller cutoff",
+                noise * (estimate.paths >= self.most_paths),
+                f"sampling noise, after {estimate.paths:,} paths. Raise max_paths to {wanted:,.0f}",
             ),
+            (
+                self.ladder.clear_step_bias,
+                f"time-step bias, at {estimate.steps} steps. Smooth the coefficients",
+            ),
+            (self.bias, "errors in the learned Y, Z and R. Raise max_iterations"),
+            (self.floor, self.floor_causes[k]),
         ]
         cause = max(causes, key=lambda pair: pair[0][k])[1]
-        which, remedy = (
-            (f"{name}[{k}]", "loosen rtol or atol") if len(over) > 1 else (name, "loosen rtol")
-        )
-        return [f"The error of {which} is mostly {cause}, or {remedy}."]
+        return [f"The error of {which} is mostly {cause}, or {looser}."]
 
     def _room(self) -> Array:
         """What noise and step bias should come down to. Beside a large bias, less is no use."""
-        tolerance, other = self.tolerance, self.bias + self.floor
+        tolerance, other = self.tolerance - self.unseen, self.bias + self.floor
         return np.where(
             other > tolerance, other / 2, np.maximum(AIM * (tolerance - other), other / 8)
         )
@@ -145,3 +157,9 @@ class Estimator:
             except (DivergenceError, RateError):
                 if factor == 4:
                     raise
+
+
+def _up(value: float) -> float:
+    """Rounded up to one digit."""
+    unit = 10.0 ** np.floor(np.log10(value))
+    return float(np.ceil(value / unit) * unit)

@@ -14,6 +14,11 @@ from fbsde_keras.simulate.timeline import Timeline
 COMBINATIONS = np.vstack([[0, -1, 2], np.array([1, -3, 2]) / 3, np.eye(3)])
 VALUE, LEFTOVER, COARSE, MIDDLE, FINE = range(5)
 Z95 = 1.96
+# If the bias falls by the factor q with each doubling of the steps, extrapolation leaves
+# 3 q / (1 - q) times the leftover: 1 at second order, 3 near first order, and 7.2 at order a half.
+SMOOTH_FACTOR = 2.0  # Twice what second order leaves.
+ROUGH_FALL = 2**-0.5  # Order a half, which a step or a root in a coefficient can bring.
+SLOWEST_FALL = 0.9  # Grids that seem to converge more slowly still are far from any order.
 MOST_BASE = MOST_FED_STEPS // 16  # The audit splits the coarsest grid's steps in 16.
 Sample = Callable[[int, Grid], Array]
 Mapper = Callable[[Callable[..., Array], Iterable[Any]], Iterator[Any]]
@@ -24,7 +29,7 @@ class Estimate(NamedTuple):
 
     Attributes:
         sampling: The half-width that sampling alone gives, in the value and in `step`.
-        step: Twice the bias that extrapolation leaves, as the three grids show it.
+        step: A bound on the bias that extrapolation leaves, as the three grids show it.
         other: Bounds on biases that more paths and steps can't reduce.
         steps: The finest grid.
     """
@@ -50,6 +55,7 @@ class Ladder:
     """Running moments of `sample(first_path, grid)` [B, k] on grids of N, 2N and 4N steps.
 
     The finer grids split the steps of the coarsest, so all three share its dates and its paths.
+    `rough` says that the bias may hold a term of order a half, however the grids behave.
     """
 
     def __init__(
@@ -60,7 +66,9 @@ class Ladder:
         timeline: Timeline,
         base: int,
         mapper: Mapper,
+        rough: bool = False,
     ) -> None:
+        self._rough = rough
         self.sample, self.batch, self.base = sample, batch, min(base, MOST_BASE)
         self._first_path, self._timeline, self._mapper = first_path, timeline, mapper
         coarse = timeline.grid(self.base)
@@ -70,7 +78,15 @@ class Ladder:
     def finer(self, factor: int) -> "Ladder":
         """An empty ladder with more steps, on the same path numbers."""
         base = self.base * factor
-        return Ladder(self.sample, self.batch, self._first_path, self._timeline, base, self._mapper)
+        return Ladder(
+            self.sample,
+            self.batch,
+            self._first_path,
+            self._timeline,
+            base,
+            self._mapper,
+            self._rough,
+        )
 
     def add(self, paths: float) -> None:
         """Samples at least this many more paths."""
@@ -96,9 +112,23 @@ class Ladder:
     @property
     def clear_step_bias(self) -> Array:
         """The part of `Estimate.step` that sampling noise can't explain."""
-        return 2 * np.maximum(
-            np.abs(self.means[LEFTOVER]) - 2 * np.sqrt(self.variances[LEFTOVER] / self.paths), 0
-        )
+        return self._factor * self._leftover(-2)
+
+    @property
+    def _factor(self) -> Array:
+        """The bias over the leftover, from the order that the three grids show."""
+        first, second = np.diff(self.means[[COARSE, MIDDLE, FINE]], axis=0)
+        # The leftover is (2 second - first) / 3. Only its clear part says anything of the order.
+        slower = np.sign(second) * (2 * second - first) > 0
+        excess = np.divide(1.5 * self._leftover(-2), np.abs(first), out=0 * first, where=first != 0)
+        fall = np.where(slower & (excess > 0), np.minimum(0.5 + excess, SLOWEST_FALL), 0)
+        fall = np.maximum(fall, ROUGH_FALL * self._rough)
+        return np.maximum(SMOOTH_FACTOR, 3 * fall / (1 - fall))
+
+    def _leftover(self, errors: float) -> Array:
+        """Its size, plus so many standard errors."""
+        noise = np.sqrt(self.variances[LEFTOVER] / self.paths)
+        return np.maximum(np.abs(self.means[LEFTOVER]) + errors * noise, 0)
 
     @property
     def value_noise(self) -> Array:
@@ -111,8 +141,8 @@ class Ladder:
     def estimate(self, other: Array) -> Estimate:
         # Noise can hide a step bias, and it then pushes the value the same way as that bias does.
         # So the bar allows for one standard error more of it, and counts that part as sampling.
-        step = 2 * np.abs(self.means[LEFTOVER])
-        bound = step + 2 * np.sqrt(self.variances[LEFTOVER] / self.paths)
+        slow = (self._factor - SMOOTH_FACTOR) * self._leftover(-1)
+        step, bound = (SMOOTH_FACTOR * self._leftover(errors) + slow for errors in (0, 1))
         sampling = np.sqrt(self.value_noise**2 + (bound**2 - step**2))
         return Estimate(self.means[VALUE], sampling, step, other, self.paths, 4 * self.base)
 

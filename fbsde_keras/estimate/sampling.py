@@ -1,6 +1,6 @@
 """Samples of Y0 from a trained policy, on any grid, from one compiled program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from fbsde_keras import runtime
 from fbsde_keras.compiled import Compiled
+from fbsde_keras.data import Data
 from fbsde_keras.errors import Array
 from fbsde_keras.estimate.sensitivity import Sensitivity
 from fbsde_keras.networks.policy import Policy
@@ -27,6 +28,7 @@ class Batch(NamedTuple):
         curvature: The terms of `Sensitivity.curvature`, carried to the start: [3, B, n].
         x: Where the path ended, [B, d].
         tilt: The integral of the squared drift given to W, [B].
+        variation: The sum of the squared steps of Z's and R's martingale, carried to the start.
     """
 
     start: Array
@@ -34,6 +36,7 @@ class Batch(NamedTuple):
     curvature: Array
     x: Array
     tilt: Array
+    variation: Array
 
     @property
     def value(self) -> Array:
@@ -61,6 +64,7 @@ class _Sums(NamedTuple):
     correction: Tensor
     curvature: Tensor
     tilt: Tensor
+    variation: Tensor
 
 
 class ValueSampler:
@@ -77,10 +81,11 @@ class ValueSampler:
         self.equation = equation = policy.equation
         self.batch = batch_size(equation.breadth * equation.rows.stored)
         self._tilted = "z" in equation.reads and equation.m > 0
-        self._weighted = bool(equation.reads - {"z"}) or (self._tilted and equation.rows.stored > 1)
+        self._grows = bool(equation.reads - {"z"}) or (self._tilted and equation.rows.stored > 1)
+        self._weighted = self._grows or bool(policy.tails)
         # Otherwise the value block cancels from the sum of the misses.
-        self._reads_value = self._weighted or bool(equation.forward_reads & equation.reads)
-        self.program = Compiled(self._simulate, equation.data, policy.weights)
+        self.reads_value = self._weighted or bool(equation.forward_reads & equation.reads)
+        self.program = Compiled(self._simulate, policy.data, policy.weights)
 
     def prepare(self, grid: Grid) -> Callable[[], Any]:
         """Traces the program, and returns a run of no steps that will compile it."""
@@ -89,18 +94,10 @@ class ValueSampler:
         return lambda: self.program(*nothing)
 
     def __call__(
-        self,
-        first_path: int,
-        grid: Grid,
-        x: Array | None = None,
-        span: tuple[int, int] | None = None,
-        errors: tuple[Array, Array] | None = None,
+        self, *job: Any, instead: Mapping[Data, Array] | None = None, **options: Any
     ) -> Batch:
-        """Runs the steps in `span` from `x`, [d] or [B, d]; by default all, from x0 or its box.
-
-        `errors` asks for the curvature, as `Sensitivity.curvature` defines it.
-        """
-        *values, fault = self.program(*self.arguments(first_path, grid, x, span, errors))
+        """Runs one batch. `arguments` says what it takes, and `Compiled` what `instead` is."""
+        *values, fault = self.program(*self.arguments(*job, **options), instead=instead)
         jumps.check(fault)
         return Batch(*(value.astype(float) for value in values))
 
@@ -112,7 +109,10 @@ class ValueSampler:
         span: tuple[int, int] | None = None,
         errors: tuple[Array, Array] | None = None,
     ) -> tuple[Any, ...]:
-        """Those of a call, packed for the program."""
+        """For the steps in `span` from `x`, [d] or [B, d]; by default all, from x0 or its box.
+
+        `errors` asks for the curvature, as `Sensitivity.curvature` defines it.
+        """
         equation = self.equation
         options = [
             *map(np.int32, span or (0, grid.steps)),
@@ -126,8 +126,8 @@ class ValueSampler:
         equation, policy, rows = self.equation, self.policy, self.equation.rows
         first, stop, from_start, wants_curvature, *grid = scalars
         paths = numbers[1] + np.arange(self.batch)
-        scheme = Scheme(equation, numbers[0], paths, Steps(*grid))
-        wanted = set("zru") | ({"y"} if self._reads_value else set())
+        scheme = Scheme(equation, numbers[0], paths, Steps(*grid), policy.proposal)
+        wanted = set("zru") | ({"y"} if self.reads_value else set())
         zero = tf.zeros([self.batch, rows.n], equation.dtype)
 
         def at_start(weight: Tensor, miss: Tensor) -> Tensor:
@@ -142,14 +142,14 @@ class ValueSampler:
 
         def observe(step: Step, sums: _Sums) -> _Sums:
             point, second_order, tilt, (sensitivity, slopes) = step.choice
-            weight, predicted, start, correction, curvature, energy = sums
+            weight, predicted, start, correction, curvature, energy, variation = sums
             dt, is_first = step.moment.dt, step.moment.index == first
-            if self._reads_value:
+            if self.reads_value:
                 start = tf.where(is_first, point.y, start)
                 correction += at_start(weight, tf.where(is_first, zero, point.y - predicted))
                 predicted = point.y
             driver = sensitivity.driver(point)
-            predicted += scheme.backward(point, step.increments, driver, dt, second_order)
+            change = scheme.backward(point, step.increments, driver, dt, second_order)
             if tilt is not None:
                 energy += tf.reduce_sum(tf.square(tilt), 1) * dt
             if self.audited:
@@ -159,14 +159,19 @@ class ValueSampler:
                     return sums.curvature + tf.stack([at_start(weight, c) for c in changes]) * dt
 
                 curvature = tf.cond(wants_curvature, added, lambda: sums.curvature)
-            if slopes and self._weighted:
+            if policy.tails:
+                weight *= tf.exp(step.increments.log_ratio)[..., None]
+            if slopes and self._grows:
                 weight = rows.product(weight, sensitivity.growth(slopes, step.increments, tilt))
-            return _Sums(weight, predicted, start, correction, curvature, energy)
+            variation += tf.square(at_start(weight, change + driver * dt))
+            return _Sums(
+                weight, predicted + change, start, correction, curvature, energy, variation
+            )
 
         unit = rows.identity(self.batch, equation.dtype)
-        nothing = _Sums(unit, zero, zero, zero, tf.stack([zero] * 3), zero[:, 0])
+        nothing = _Sums(unit, zero, zero, zero, tf.stack([zero] * 3), zero[:, 0], zero)
         x0 = tf.where(from_start, scheme.start().x, x)
         end = rollout(scheme, choose, observe, nothing, x0=x0, span=(first, stop))
         sums = end.state
         correction = sums.correction + at_start(sums.weight, end.payoff - sums.predicted)
-        return sums.start, correction, sums.curvature, end.x, sums.tilt, end.fault
+        return sums.start, correction, sums.curvature, end.x, sums.tilt, sums.variation, end.fault

@@ -158,7 +158,9 @@ class Sensitivity:
         stretch = (
             rows.across(noise.normal(STRETCH, self.moment.index, rows.n) * relative) * 0.5**0.5
         )
-        size = rows.across(residual[None]) * (share * 0.5**0.5) * equation.per_root_horizon.tensor
+        local = self.policy.envelope(self.moment.t, point.x)
+        y_error, residual = y_error * local, residual * local
+        size = rows.across(residual) * (share * 0.5**0.5) * equation.per_root_horizon.tensor
         many = point.map(repeat)
         if point.y is not None:
             many = many._replace(y=shaken(point.y, shake(SHAKE_Y, point.y) * y_error, y_signs))

@@ -36,7 +36,7 @@ class Scorer:
     ) -> None:
         self.equation, self.policy, self.seed, self.rival = equation, policy, seed, rival
         self.batch = batch_size(equation.breadth)
-        data = equation.data + (rival.graph.data if rival else [])
+        data = policy.data + (rival.graph.data if rival else [])
         self._run = Compiled(self._simulate, data, policy.weights)
 
     def prepare(self, grid: Grid) -> None:
@@ -44,13 +44,27 @@ class Scorer:
         self._run(np.array([self.seed, 0]), *grid.fed._replace(count=np.int32(0)))
 
     def __call__(self, first_path: int, grid: Grid) -> Array:
-        rewards, fault = self._run(np.array([self.seed, first_path]), *grid.fed)
+        *found, fault = self._run(np.array([self.seed, first_path]), *grid.fed)
         jumps.check(fault)
-        return rewards.astype(float)
+        rewards, weights = (each.astype(float) for each in found)
+        if self.policy.proposal is None:
+            return rewards
+        # Weights have mean 1, so only the distance from a usual reward need carry their noise.
+        # Each half of the batch takes that from the other, which leaves no bias.
+        halves = (np.split(each, 2) for each in (rewards, weights))
+        means = [np.average(half, 0, own) for half, own in zip(*halves, strict=True)]
+        usual = np.repeat(means[::-1], self.batch // 2, 0)
+        return usual + weights * (rewards - usual)
 
-    def _simulate(self, numbers: Tensor, *grid: Tensor) -> tuple[Tensor, Tensor]:
+    def _simulate(self, numbers: Tensor, *grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         equation = self.equation
-        scheme = Scheme(equation, numbers[0], numbers[1] + np.arange(self.batch), Steps(*grid))
+        scheme = Scheme(
+            equation,
+            numbers[0],
+            numbers[1] + np.arange(self.batch),
+            Steps(*grid),
+            self.policy.proposal,
+        )
 
         def choose(moment: Moment, x: Tensor, _: Any) -> Choice:
             point = self.policy.choice(moment, x).point
@@ -69,7 +83,7 @@ class Scorer:
 
         zero, x0 = tf.zeros([self.batch, 1], equation.dtype), equation.start.tensor
         end = rollout(scheme, choose, observe, zero, x0=x0, payoff=equation.terminal_reward)
-        return end.state + end.payoff, end.fault
+        return end.state + end.payoff, end.weight, end.fault
 
 
 def visited_points(policy: Policy, grid: Grid, seed: int) -> Point:

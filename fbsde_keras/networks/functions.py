@@ -4,10 +4,13 @@ from collections.abc import Callable
 
 import keras
 
+from fbsde_keras.data import Data
+from fbsde_keras.networks.envelope import Tails
 from fbsde_keras.problem.equation import LEARNED, Equation
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.simulate.euler import Moment
+from fbsde_keras.simulate.proposal import Proposal
 from fbsde_keras.simulate.rollout import Choice
 
 Stepper = Callable[[Moment, Tensor, Tensor], Choice]
@@ -21,9 +24,19 @@ class Functions(keras.layers.Layer):
     None means that each path has its own time.
     """
 
-    def __init__(self, equation: Equation) -> None:
+    def __init__(self, equation: Equation, tails: Tails | None = None) -> None:
         super().__init__(dtype=equation.dtype, name="policy")
-        self.equation = equation
+        self.equation, self.tails = equation, tails
+
+    @property
+    def proposal(self) -> Proposal | None:
+        """The law of the paths that estimates should use, if it is not the problem's own."""
+        return self.tails and self.tails.proposal
+
+    @property
+    def data(self) -> list[Data]:
+        """The equation's and the proposal's."""
+        return self.equation.data + (self.proposal.data if self.proposal else [])
 
     @property
     def y0(self) -> Tensor:

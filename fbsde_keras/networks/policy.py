@@ -10,6 +10,7 @@ import tensorflow as tf
 from fbsde_keras.errors import Array
 from fbsde_keras.networks.blocks import Block
 from fbsde_keras.networks.clock import CLOCK_INPUTS, Clock
+from fbsde_keras.networks.envelope import Envelope, Tails
 from fbsde_keras.networks.functions import Functions, Wanted
 from fbsde_keras.networks.scales import Scales, width_divisor
 from fbsde_keras.problem.equation import LEARNED, Equation
@@ -33,12 +34,14 @@ class Design(NamedTuple):
         knots: How many sets of weights span the horizon.
         extremes: Whether the blocks read a soft maximum and minimum of x.
         clocked: Whether they read time through a `Clock`.
+        tails: With these, the blocks have an envelope, and read x and g through asinh.
     """
 
     width: int
     knots: int
     extremes: bool
     clocked: bool
+    tails: Tails | None = None
 
 
 class Features(NamedTuple):
@@ -52,6 +55,7 @@ class Features(NamedTuple):
         left: The fraction of business time that remains, [B, 1].
         g: g(x), [B, n].
         extreme_slopes: The gradients of the soft maximum and minimum, if any; each [B, d].
+        envelope: Y's local size over that at the start, [B, n]; None without rare events.
     """
 
     inputs: Tensor
@@ -60,6 +64,7 @@ class Features(NamedTuple):
     left: Tensor
     g: Tensor
     extreme_slopes: list[Tensor]
+    envelope: Tensor = None
 
 
 class Policy(Functions):
@@ -68,12 +73,13 @@ class Policy(Functions):
     def __init__(
         self, equation: Equation, scales: Scales, timeline: Timeline, design: Design, seed: int
     ) -> None:
-        super().__init__(equation)
+        super().__init__(equation, design.tails)
         self.timeline = timeline
-        self.width, self.knots, self._extremes, _ = design
+        self.width, self.knots, self._extremes, *_ = design
         self._random = np.random.default_rng(seed)
         self.clock = Clock(timeline) if design.clocked else None
         self.blocks: dict[str, Block] = {}
+        self.r_units: list[Any] = []
         self._shapes = [np.shape(value) for value in scales]
         # A weight, so that saved weights carry the units that they were trained in.
         self.units = self._weight("scales", np.concatenate([np.ravel(v) for v in scales]), False)
@@ -84,13 +90,14 @@ class Policy(Functions):
         self._inputs = self._summaries + d + CLOCK_INPUTS * design.clocked
         self._skip = 2 if rows.separable else self._summaries + d * (d <= WIDEST_SKIP)
         self._add_block("y", rows.n, rows.n)
+        self._envelope = self.tails and Envelope(self._inputs, self._skip, rows.n, self.dtype)
         if controls := equation.learned_controls:
             self._add_block("u", controls, controls * rows.separable)
         self.built = True
 
     @property
     def design(self) -> Design:
-        return Design(self.width, self.knots, self._extremes, self.clock is not None)
+        return Design(self.width, self.knots, self._extremes, self.clock is not None, self.tails)
 
     @property
     def scales(self) -> Scales:
@@ -117,7 +124,21 @@ class Policy(Functions):
             for index, kernel in enumerate(block.kernels)
         }
         clock = {"clock": self.clock.table} if self.clock else {}
-        return {"scales": self.units, "y0": self.start, **kernels, **clock}
+        fixed = enumerate(self._envelope.weights + self.r_units if self._envelope else ())
+        tails = {f"tails/{index}": weight for index, weight in fixed}
+        return {"scales": self.units, "y0": self.start, **kernels, **clock, **tails}
+
+    def fit_envelope(self) -> None:
+        if self._envelope and self.tails:
+            t, x = (tf.constant(each, self.dtype) for each in (self.tails.t, self.tails.x))
+            inputs = self._features(t, x, None, self.scales).value_inputs
+            self._envelope.fit(inputs, self.tails.sizes)
+
+    def envelope(self, t: Tensor, x: Tensor, groups: int | None = 1) -> Tensor:
+        """Y's local size over that at the start, [B, n]. Without rare events it is 1."""
+        if not self.tails:
+            return tf.ones([x.shape[0], self.equation.n], x.dtype)
+        return self._features(t, x, groups, self.scales).envelope
 
     def copy(self) -> "Policy":
         twin = self._blank()
@@ -126,10 +147,9 @@ class Policy(Functions):
 
     def inherit(self, other: "Policy") -> None:
         """Becomes the same function as a policy that is no wider."""
-        self.units.assign(other.units.value)
-        self.start.assign(other.start.value)
-        if self.clock and other.clock:
-            self.clock.table.assign(other.clock.table.value)
+        for name, weight in self.named_weights.items():
+            if name.partition("/")[0] not in self.blocks:
+                weight.assign(other.named_weights[name].value)
         for name, block in self.blocks.items():
             block.inherit([kernel.numpy() for kernel in other.blocks[name].kernels])
 
@@ -138,7 +158,8 @@ class Policy(Functions):
         scales = self.scales
         features = self._features(tf.zeros_like(x[:, :1]), x, 1, scales)
         hidden = self.blocks["y"].first_hidden(features.value_inputs)
-        return tf.concat([hidden, tf.ones_like(x[:, :1])], 1), self._free_value(features, scales)
+        hidden = tf.concat([hidden, tf.ones_like(x[:, :1])], 1)
+        return hidden, self._free_value(features, scales)
 
     def correct_start(self, change: Array) -> None:
         """Adds `start_features` times `change` [features, n] to the value block at t = 0."""
@@ -203,9 +224,17 @@ class Policy(Functions):
         centred = x - scales.x_mean
         # Both have mean zero over time. A kink in g smooths out as the root of the time left.
         parts = [1 - 2 * left, 3 * tf.sqrt(left) - 2]
-        parts.append((g - scales.g_mean) / (scales.g_std * width_divisor(equation.n)))
+
+        def scaled(value: Tensor, unit: Tensor, count: int) -> Tensor:
+            if self.tails:
+                return tf.asinh(value / unit) / width_divisor(count)
+            return value / (unit * width_divisor(count))
+
+        parts.append(scaled(g - scales.g_mean, scales.g_std, equation.n))
         if self._indexed:
-            parts.append(tf.matmul(centred, scales.slope, transpose_b=True) / scales.index_std)
+            parts.append(
+                scaled(tf.matmul(centred, scales.slope, transpose_b=True), scales.index_std, 1)
+            )
         extreme_slopes = []
         if self._extremes:
             unit = tf.reduce_mean(scales.x_std)
@@ -216,17 +245,24 @@ class Policy(Functions):
                 top = tf.reduce_logsumexp(scores, 1, keepdims=True)
                 parts.append((top - math.log(equation.d)) / sharpness - 1)
                 extreme_slopes.append(tf.exp(scores - top) / unit)
-        parts.append(centred / (scales.x_std * width_divisor(equation.d)))
+        parts.append(scaled(centred, scales.x_std, equation.d))
         place = (1 - per_group(left, groups)) * (self.knots - 1)
         shares = tf.nn.relu(1 - tf.abs(place - np.arange(self.knots)))
         inputs = [tf.concat([*parts, each], 1) for each in patterns] or [tf.concat(parts, 1)] * 2
-        return Features(inputs[0], inputs[1], shares, left, g, extreme_slopes)
+        envelope = self._envelope.at(inputs[1]) if self._envelope else None
+        return Features(inputs[0], inputs[1], shares, left, g, extreme_slopes, envelope)
 
     def _free_value(self, features: Features, scales: Scales) -> Tensor:
         """g(x) at the horizon by construction. Towards t = 0, g and its kinks fade out."""
         shift, factor = tf.split(
             self.blocks["y"].blend(features.value_inputs, features.shares), 2, 1
         )
+        if self.tails:
+            size = features.envelope * scales.y_std
+            near_g = 2 * tf.tanh(tf.math.divide_no_nan(features.g - scales.g_mean, 2 * size))
+            return features.g + size * (
+                tf.sqrt(features.left) * shift + features.left * factor * near_g
+            )
         swing = factor * tf.minimum(scales.y_std / scales.g_std, 1) * (features.g - scales.g_mean)
         blend = features.g + features.left * (scales.level + swing - features.g)
         return blend + tf.sqrt(features.left) * shift * scales.y_std

@@ -36,13 +36,16 @@ class TiedPolicy(Policy):
         if equation.families:
             factors = guesses * len(equation.families) + 1 + bool(equation.m)
             self._add_block("r", equation.entries - z_entries, n * factors)
+        units = enumerate(self.tails.r_units if self.tails else ())
+        self.r_units = [self._weight(f"r_unit_{index}", unit, False) for index, unit in units]
 
     def _exposures(
         self, point: Point, features: Features, scales: Scales, groups: int | None
     ) -> Choice:
         equation, rows = self.equation, self.equation.rows
         pace = equation.per_horizon.tensor
-        volatility = scales.spread * equation.per_root_horizon.tensor
+        envelope = features.envelope if self.tails else tf.ones([1, 1], self.dtype)
+        volatility = scales.spread * equation.per_root_horizon.tensor * envelope
         u = None if point.u is None else tf.stop_gradient(point.u)
         rest = equation.complete(
             equation.at_rest(point.t, point.x, features.g, u)._replace(lead=point.lead)
@@ -51,7 +54,7 @@ class TiedPolicy(Policy):
         guesses += [each[:, None] * scales.spread[:, None] for each in features.extreme_slopes]
         # Each entry's scale if all shared Y's variance equally, and less where there are many.
         noises = 1 if rows.separable else max(1, equation.m + equation.l)
-        unit = rows.across(volatility[None] / (math.sqrt(noises) * width_divisor(noises)))
+        unit = rows.across(volatility / (math.sqrt(noises) * width_divisor(noises)))
 
         def outputs(name: str, like: Sequence[Tensor]) -> tuple[list[Tensor], Iterator[Tensor]]:
             """A block's own outputs, shaped as `like`, and then its factors, [B, n] each."""
@@ -76,15 +79,19 @@ class TiedPolicy(Policy):
         if equation.families:
             owns, factors = outputs("r", rest.r)
             rates = tf.split(scales.rates, [family.sources for family in equation.families])
-            for family, own, rate in zip(equation.families, owns, rates, strict=True):
+            for index, family in enumerate(equation.families):
                 # Higher basis functions are wigglier, and carry less of R.
-                fading = np.minimum(1, 1.5 / (1 + np.arange(family.basis.size)))
-                r.append(
-                    own * ((unit / tf.sqrt(rate))[:, :, None] * fading[:, None])
-                    + family.pull(rest, slope(factors))
-                )
-                exposure += rows.total(tf.reduce_sum(tf.square(r[-1]), 2) * rate)
-            weights |= zip(("along_r", "z_with_r"), factors, strict=False)
+                fading = np.minimum(1, 1.5 / (1 + np.arange(family.basis.size)))[:, None]
+                if self.tails:
+                    own_unit = rows.across(envelope)[:, :, None] * self.r_units[index].value
+                    own_unit /= width_divisor(noises)
+                else:
+                    own_unit = (unit / tf.sqrt(rates[index]))[:, :, None] * fading
+                r.append(owns[index] * own_unit + family.pull(rest, slope(factors)))
+                if not self.tails:
+                    exposure += rows.total(tf.reduce_sum(tf.square(r[-1]), 2) * rates[index])
+            if not self.tails:  # These terms grow as 1 / rate where two rare jumps meet.
+                weights |= zip(("along_r", "z_with_r"), factors, strict=False)
         # Curvature tends to grow with the exposure, as it does for any power of a price.
         size = tf.stop_gradient(tf.sqrt(exposure * pace / 4))
         weights = {name: weight * size for name, weight in weights.items()}

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from fbsde_keras.capture.graph import Read
 from fbsde_keras.errors import Array, brief
 from fbsde_keras.problem import coefficient
 from fbsde_keras.problem.coefficient import Coefficient, Shape
+from fbsde_keras.problem.integrand import with_breaks
 from fbsde_keras.problem.levy import LevyDensity
 from fbsde_keras.problem.marks import UNMARKED, Law, Sources, tabulate
 from fbsde_keras.problem.state import Sizes, State
@@ -55,15 +56,17 @@ class Captured:
         return [*self.terms.values(), *(term for each in self.jumps for term in each[:2])]
 
 
-def capture_problem(problem: Problem, dtype: Any = "float32", rtol: float = 1e-3) -> Captured:
-    """`rtol` sets the cut-off of Levy densities."""
+def capture_problem(
+    problem: Problem, dtype: Any = "float32", rtol: float = 1e-3, rates: Sequence[float] = ()
+) -> Captured:
+    """`rtol` sets the cut-off of Levy densities, with each family's usual rate if that is known."""
     if not isinstance(problem, FBSDE | Control):
         hint = " Call it to get the problem." * callable(problem)
         raise TypeError(
             f"problem must be an fk.FBSDE or an fk.Control; got {brief(problem)}.{hint}"
         )
     compiled.start()
-    return _Capturing(problem, dtype_name(dtype), rtol).result()
+    return _Capturing(problem, dtype_name(dtype), rtol, rates).result()
 
 
 def dtype_name(dtype: Any) -> str:
@@ -91,14 +94,17 @@ def check_size(name: str, size: int, limit: int, what: str) -> None:
 class _Capturing:
     """Finds the sizes n, l and m, which show only in values that may themselves read Z and R."""
 
-    def __init__(self, problem: FBSDE | Control, dtype: str, rtol: float) -> None:
+    def __init__(
+        self, problem: FBSDE | Control, dtype: str, rtol: float, rates: Sequence[float]
+    ) -> None:
         self.problem, self.dtype = problem, dtype
         start = problem.x0
         self.box = Box(start.low, start.high) if isinstance(start, Box) else Box(start, start)
         self.d = d = len(self.box.low)
         check_size("x0", d, MOST_COMPONENTS, "components")
         self.m = 0 if problem.diffusion is None else problem.brownian_dim or d
-        self.laws = [_law(jumps, problem.horizon, CUTOFF_SHARE * rtol) for jumps in problem.jumps]
+        pairs = zip(problem.jumps, rates or [1.0] * len(problem.jumps), strict=True)
+        self.laws = [_law(*pair, problem.horizon, CUTOFF_SHARE * rtol) for pair in pairs]
         self.counts = [1 if callable(jumps.rate) else len(jumps.rate) for jumps in problem.jumps]
         self._captured: dict[str, Coefficient] = {}
         self._sources: dict[tuple[int, ...], tuple[Sources, ...]] = {}
@@ -132,7 +138,10 @@ class _Capturing:
         jumps = tuple(map(self._family, range(len(self.laws))))
         terms |= self._running_terms()
         bounds = np.array(problem.bounds) if isinstance(problem, Control) else np.zeros((2, 0))
-        return Captured(self.dtype, problem.horizon, self.box, self.sizes, terms, jumps, bounds)
+        every, sizes = [*terms.values(), *(each.size for each in jumps)], self.sizes
+        sources = tuple(with_breaks(each, every, sizes.l, self.dtype) for each in sizes.sources)
+        sizes = sizes._replace(sources=sources)
+        return Captured(self.dtype, problem.horizon, self.box, sizes, terms, jumps, bounds)
 
     @property
     def sizes(self) -> Sizes:
@@ -264,8 +273,8 @@ def _per_component(term: Coefficient, d: int) -> list[Shape]:
     return [(d,)] if "x" in term.reads else [(d,), (1,)]
 
 
-def _law(jumps: Jumps, horizon: float, distortion: float) -> Law:
+def _law(jumps: Jumps, usual: float, horizon: float, distortion: float) -> Law:
     if isinstance(jumps.marks, LevyDensity):
-        slowest = 1.0 if callable(jumps.rate) else min(jumps.rate[jumps.rate > 0], default=1.0)
+        slowest = usual if callable(jumps.rate) else min(jumps.rate[jumps.rate > 0], default=1.0)
         return jumps.marks.tabulate(horizon * slowest, distortion)
     return UNMARKED if jumps.marks is None else tabulate(jumps.marks)

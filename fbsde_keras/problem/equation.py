@@ -11,6 +11,7 @@ from fbsde_keras import runtime
 from fbsde_keras.capture.graph import Read
 from fbsde_keras.data import Data
 from fbsde_keras.errors import Array
+from fbsde_keras.problem.boundaries import Boundaries, find_boundaries, find_proportional
 from fbsde_keras.problem.captured import Captured, check_size
 from fbsde_keras.problem.coefficient import Coefficient
 from fbsde_keras.problem.family import MOST_NODES, Family, Nodes, fit_nodes
@@ -23,6 +24,7 @@ MOST_ENTRIES = 2**18
 LEARNED = frozenset("yzru")
 # How far probes stray from the start, in turn: in the logarithm, or from a zero in its units.
 PROBE_REACH = (0.1, 0.3, 1.0, 0.03, 2.0)
+BOUNDARY_PROBES = 4  # A boundary that moves at all has moved at nearly any probe.
 
 
 class Equation:
@@ -70,6 +72,26 @@ class Equation:
             for pair, own in zip(pairs, nodes, strict=True)
         ]
 
+    @functools.cached_property
+    def boundaries(self) -> Boundaries | None:
+        if not self.terms["diffusion"].graph.takes_root_of("x"):
+            return None
+        probes = self.probes(BOUNDARY_PROBES)
+        start = probes.map(lambda field: field[:1])
+        # A component that starts on its boundary is taken a little way in by its drift.
+        noisy = np.abs(self.diffusion(start).matrix()[0]).max(1) > 0
+        inside = self.x0 + np.where(noisy, 0, self.drift(start)[0] * self.horizon / 8)
+        return find_boundaries(self.diffusion, probes, inside, self.horizon)
+
+    @functools.cached_property
+    def proportional(self) -> tuple[int, ...]:
+        """The components that take a log-normal step. It is of first order, whatever sigma is."""
+        if "x" not in self.terms["diffusion"].reads or not (
+            self.structure.lognormal or self.boundaries
+        ):
+            return ()
+        return find_proportional(self.diffusion, self.probes(BOUNDARY_PROBES))
+
     @property
     def data(self) -> list[Data]:
         """Every number in which a problem of the same form could differ."""
@@ -82,6 +104,7 @@ class Equation:
             self.per_horizon,
             self.per_root_horizon,
             *region,
+            *(self.boundaries or ())[1:],
             *graphs,
             *marks,
         ]
@@ -115,6 +138,10 @@ class Equation:
     def reads(self) -> frozenset[str]:
         """Which of y, z and r any coefficient needs."""
         return (self.driver_reads | self.forward_reads) - {"u"}
+
+    def by_family(self, values: Array) -> list[Array]:
+        """One value for each source, split into the families' own."""
+        return np.split(values, np.cumsum([each.count for each in self._sources], dtype=int))[:-1]
 
     def needs(self, reads: frozenset[str]) -> frozenset[str]:
         """The learned quantities behind the fields that a coefficient reads."""

@@ -98,6 +98,7 @@ class Family:
         self.projection = [kept(row[:, None]) for row in projection]
         self.direction, self.table = kept(direction[:, None]), kept(table)
         self.atoms, self.interpolation = kept(law.atoms), kept(nodes.interpolation)
+        self.widths = None if law.widths is None else kept(law.widths)
         self.jumping_share = kept(law.jumping.sum())
         self.basis_mean = kept((jumping @ self.basis.table)[:, None])
         self.jumping_mark = mark_table(jumping)

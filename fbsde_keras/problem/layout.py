@@ -38,6 +38,11 @@ class Loading(NamedTuple):
             return tf.matmul(noise, self.values[0], transpose_b=True)
         return tf.reduce_sum(self.values * noise[:, None, :], 2)
 
+    def variance(self) -> Tensor:
+        """Of each component's move under unit noises, [B, d]."""
+        squares = tf.square(self.values)
+        return squares if self.diagonal else tf.reduce_sum(squares, 2)
+
     def pull(self, slope: Tensor) -> Tensor:
         """Gradients in x [B, rows, d] to exposures to the noises [B, rows, k]."""
         if self.diagonal:

@@ -49,6 +49,7 @@ class LevyDensity:
         masses = mass_above.reshape(runs).sum(-1).ravel()
         firsts = (SIDES * mass_above * size_above).reshape(runs).sum(-1).ravel()
         atoms, masses = firsts[masses > 0] / masses[masses > 0], masses[masses > 0]
+        widths = np.abs(atoms) * np.log(reach / cutoff) / runs[1]
 
         # One atom a side has the small jumps' second and third moments.
         size_below, mass_below = self._cells(SMALLEST, cutoff)
@@ -60,7 +61,8 @@ class LevyDensity:
         order = np.argsort(atoms)
         diffused = tuple(np.flatnonzero(order >= len(atoms) - len(small)).tolist())
         lost = float(np.interp(cutoff, size, change))
-        return Law(atoms[order], masses[order] / masses.sum(), masses.sum(), diffused, lost)
+        widths, total = np.append(widths, 0 * small)[order], masses.sum()
+        return Law(atoms[order], masses[order] / total, total, diffused, lost, widths, duration)
 
     def profile(self) -> Array:
         """The cut-off and the density's values, which identify it whatever the tolerance."""

@@ -14,7 +14,7 @@ from fbsde_keras.data import Data
 from fbsde_keras.errors import Array, brief
 
 ATOMS = 4096
-WIDEST_SCORE = 6.0  # A table leaves out tails of probability 1e-9.
+WIDEST_SCORE, LEFT_OUT = 6.0, 1e-9  # A table ends at this normal score, which leaves out so much.
 LONGEST_LATTICE = 2**16
 INTEGRATION_CELLS = 128
 
@@ -29,6 +29,10 @@ class Law:
         mass: The measure's total, by which a family's rate is multiplied.
         diffused: Indices of atoms that stand for small jumps, whose counts are made Gaussian.
         distortion: What that changes in an expectation, in standard deviations of the payoff.
+        widths: For a continuous law, of the cell that each atom stands for. Marks are drawn from
+            the whole cell, so a payoff with a step in the mark is not misplaced.
+        duration: The horizon times the rate for which the distortion holds.
+        breaks: Marks at which a function given to `s.integrate` has a step or a kink.
     """
 
     atoms: Array
@@ -36,6 +40,9 @@ class Law:
     mass: float = 1.0
     diffused: tuple[int, ...] = ()
     distortion: float = 0.0
+    widths: Array | None = None
+    duration: float = 0.0
+    breaks: tuple[float, ...] = ()
 
     @functools.cached_property
     def jumping(self) -> Array:
@@ -45,18 +52,42 @@ class Law:
         return weights
 
     @functools.cached_property
+    def pieces(self) -> tuple[Array, Array]:
+        """The atoms and their weights, with the cell that holds each break cut in two there."""
+        atoms, weights = self.atoms, self.weights
+        widths = 0 * atoms if self.widths is None else self.widths
+        for mark in self.breaks:
+            cut = np.abs(atoms - mark) < widths / 2
+            lows, highs = atoms[cut] - widths[cut] / 2, atoms[cut] + widths[cut] / 2
+            lengths = np.concatenate([mark - lows, highs - mark])
+            atoms = np.concatenate([atoms[~cut], (lows + mark) / 2, (mark + highs) / 2])
+            weights = np.append(weights[~cut], lengths * np.tile(weights[cut] / widths[cut], 2))
+            widths = np.append(widths[~cut], lengths)
+        return atoms[np.argsort(atoms)], weights[np.argsort(atoms)]
+
+    @functools.cached_property
     def rule(self) -> tuple[Array, Array]:
-        """Nodes and weights for integrals over the law: two Gauss points to a run of atoms."""
+        """Nodes and weights for integrals over the law: two Gauss points to a run of atoms.
+
+        Each break takes the place of the nearest end of a run, so their number doesn't change.
+        """
         if len(self.atoms) <= 2 * INTEGRATION_CELLS:
             return self.atoms, self.weights
         scores = special.ndtri(np.clip(np.cumsum(self.weights) - self.weights / 2, 1e-7, 1 - 1e-7))
-        cell = np.unique(np.round(scores * (INTEGRATION_CELLS / 10.5)), return_inverse=True)[1]
-        mass = np.bincount(cell, self.weights)
-        mean = np.bincount(cell, self.weights * self.atoms) / mass
-        var, third = (
-            np.bincount(cell, self.weights * (self.atoms - mean[cell]) ** power) / mass
-            for power in (2, 3)
-        )
+        firsts = np.flatnonzero(np.diff(np.round(scores * (INTEGRATION_CELLS / 10.5)))) + 1
+        ends = ((self.atoms[firsts - 1] + self.atoms[firsts]) / 2).tolist()
+        breaks = self.breaks[: len(ends) // 2]
+        for mark in breaks:
+            ends.pop(int(np.abs(np.array(ends) - mark).argmin()))
+        atoms, weights = self.pieces
+        cell = np.searchsorted(np.sort([*ends, *breaks]), atoms)
+
+        def total(values: Array) -> Array:
+            return np.bincount(cell, weights * values, len(firsts) + 1)
+
+        mass = total(np.ones_like(atoms))
+        mean = np.where(mass > 0, total(atoms) / (mass + 1e-300), atoms[0])
+        var, third = (total((atoms - mean[cell]) ** power) / (mass + 1e-300) for power in (2, 3))
         shift = np.divide(third, 2 * var, out=np.zeros_like(var), where=var > 0)
         reach = np.sqrt(var + shift**2)
         lean = np.divide(shift, reach, out=np.zeros_like(var), where=reach > 0)
@@ -95,23 +126,25 @@ def check_distribution(marks: Any) -> None:
 
 def tabulate(marks: Any) -> Law:
     """The table of a SciPy distribution, frozen or new-style."""
-    atoms, weights = _atoms(marks)
+    atoms, weights, widths = _atoms(marks)
     if not (np.isfinite(atoms).all() and abs(weights.sum() - 1) < 1e-6):
         raise ValueError(f"marks must have finite quantiles; got {brief(marks)}.")
-    atoms, place = np.unique(atoms[weights > 0], return_inverse=True)
-    weights = np.bincount(place, weights[weights > 0])
-    return Law(atoms, weights / weights.sum())
+    atoms, first, place = np.unique(atoms[weights > 0], return_index=True, return_inverse=True)
+    weights, widths = np.bincount(place, weights[weights > 0]), widths[weights > 0][first]
+    return Law(atoms, weights / weights.sum(), widths=widths if widths.any() else None)
 
 
-def _atoms(marks: Any) -> tuple[Array, Array]:
+def _atoms(marks: Any) -> tuple[Array, Array, Array]:
+    """With their weights and widths."""
     if hasattr(marks, "components"):
         parts = [_atoms(component) for component in marks.components]
-        weights = [share * part[1] for share, part in zip(marks.weights, parts, strict=True)]
-        return np.concatenate([part[0] for part in parts]), np.concatenate(weights)
+        atoms, weights, widths = zip(*parts, strict=True)
+        weights = tuple(share * each for share, each in zip(marks.weights, weights, strict=True))
+        return np.concatenate(atoms), np.concatenate(weights), np.concatenate(widths)
     lower, upper = (marks.ppf, marks.isf) if hasattr(marks, "ppf") else (marks.icdf, marks.iccdf)
     listed = getattr(marks, "dist", marks)
     if hasattr(listed, "xk"):
-        return listed.xk + (marks.support()[0] - listed.xk[0]), listed.pk
+        return listed.xk + (marks.support()[0] - listed.xk[0]), listed.pk, 0 * listed.pk
     if hasattr(marks, "pmf") and marks.pmf(middle := np.ravel(lower(0.5))[0]) > 0:
         # SciPy finds far discrete quantiles by summing, which heavy tails make endless.
         lattice = middle + np.arange(-LONGEST_LATTICE, LONGEST_LATTICE + 1)
@@ -121,11 +154,15 @@ def _atoms(marks: Any) -> tuple[Array, Array]:
                 f"Discrete marks must lie within {LONGEST_LATTICE:,} steps of their median; "
                 f"{1 - weights.sum():.1e} of the probability lies beyond. Use a continuous law."
             )
-        return lattice[weights > 1e-14], weights[weights > 1e-14]
+        kept = weights > 1e-14
+        return lattice[kept], weights[kept], np.zeros(kept.sum())
     edges = np.linspace(-WIDEST_SCORE, 0, ATOMS // 2 + 1)
     tails = special.ndtr((edges[:-1] + edges[1:]) / 2)
     weights = np.diff(special.ndtr(edges))
-    return np.concatenate([lower(tails), upper(tails)]).astype(float), np.tile(weights, 2)
+    sides = np.array([lower(tails), upper(tails)], float)
+    # The smaller gap to a neighbour, which keeps a cell out of any hole in the law.
+    gaps = np.pad(np.abs(np.diff(sides)), [(0, 0), (1, 1)], "edge")
+    return sides.ravel(), np.tile(weights, 2), np.minimum(gaps[:, :-1], gaps[:, 1:]).ravel()
 
 
 class Basis:
@@ -139,8 +176,9 @@ class Basis:
         table: The functions at the law's atoms, [atoms, size].
     """
 
-    def __init__(self, law: Law, size: int) -> None:
-        knots = law.atoms if len(law.atoms) <= size else _knots(law, size)
+    def __init__(self, law: Law, size: int, emphasis: Array | None = None) -> None:
+        """`emphasis` is a second law on the atoms, which the knots then follow."""
+        knots = law.atoms if len(law.atoms) <= size else _knots(law, size, emphasis)
         span = knots[-1] - knots[0] or 1.0
         # Linear for a while past the outer knots, then flat, so heavy tails stay bounded.
         self.ends = np.array([knots[0] - span, knots[-1] + span])
@@ -169,8 +207,10 @@ class Sources:
         data: The numbers that a compiled program takes as arguments.
     """
 
-    def __init__(self, law: Law, count: int, basis_size: int, dtype: str) -> None:
-        self.law, self.count, self.basis = law, count, Basis(law, basis_size)
+    def __init__(
+        self, law: Law, count: int, basis_size: int, dtype: str, emphasis: Array | None = None
+    ) -> None:
+        self.law, self.count, self.basis = law, count, Basis(law, basis_size, emphasis)
         basis, (nodes, weights) = self.basis, law.rule
         self.mass, self.ends = Data(law.mass, dtype), Data(basis.ends[:, None], dtype)
         self.corners, self.mixing = Data(basis.corners[:, None], dtype), Data(basis.mixing, dtype)
@@ -178,11 +218,26 @@ class Sources:
         self.rule_basis = Data(basis(nodes), dtype)
         self.data = [each for each in vars(self).values() if isinstance(each, Data)]
 
+    def rule_checks(self) -> list[dict[Data, Array]]:
+        """Rules of the same size, whose mean is the sum over the whole table; none if it is."""
+        (atoms, weights), size = self.law.pieces, len(self.law.rule[0])
+        if len(self.law.atoms) == size:
+            return []
+        count = -(-len(atoms) // size)
+        atoms = np.pad(atoms, (0, count * size - len(atoms)), "edge")
+        weights = np.pad(weights, (0, count * size - len(weights))) * count
+        return [
+            {self.rule_nodes: nodes, self.rule_weights: part, self.rule_basis: self.basis(nodes)}
+            for nodes, part in ((atoms[k::count], weights[k::count]) for k in range(count))
+        ]
 
-def _knots(law: Law, size: int) -> Array:
+
+def _knots(law: Law, size: int, emphasis: Array | None) -> Array:
     # Most of a Levy measure's mass is tiny jumps, so there the knots follow the variance.
     weights = law.weights * law.atoms**2 if law.diffused else law.weights
     levels = special.ndtr(np.linspace(-2.2, 2.2, size)) * weights.sum()
+    if emphasis is not None:
+        weights, levels = emphasis / emphasis.sum(), np.linspace(0.05, 0.95, size)
     knots = np.unique(law.atoms[np.searchsorted(np.cumsum(weights), levels)])
     return knots if len(knots) > 1 else law.atoms[[0, -1]]
 

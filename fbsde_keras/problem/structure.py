@@ -31,6 +31,9 @@ class Structure(NamedTuple):
             are the timers, and where a coefficient can jump in x, all whose drift reads only t
             and x. Otherwise one that has little noise would cross such a jump on a node.
         reads_time: Whether it matters when in a step the coefficients are read.
+        rough: Whether a coefficient has a step or a root in x, which may slow convergence.
+        lognormal: Whether `Equation.proportional` components take a log-normal step. It is a choice,
+            made for problems with rare events; those with a boundary always do.
     """
 
     separable: bool
@@ -39,13 +42,17 @@ class Structure(NamedTuple):
     timers: tuple[int, ...]
     drifting: tuple[int, ...]
     reads_time: bool
+    rough: bool
+    lognormal: bool = False
 
 
 def prove_structure(problem: Captured) -> Structure:
     noise = [problem.terms["diffusion"], *(term for each in problem.jumps for term in each[:2])]
     noise_reads = frozenset().union(*(term.reads for term in noise)) - {"w"}
     timers = drifting = _timers(problem)
-    if any(t.graph.switches_on("x") for t in problem.coefficients if t.name not in TERMINAL):
+    running = [term.graph for term in problem.coefficients if term.name not in TERMINAL]
+    switches = any(graph.switches_on("x") for graph in running)
+    if switches:
         drifts = _by_component(problem, problem.terms["drift"], np.ones(problem.sizes.d, bool))
         drifting = tuple(np.flatnonzero(drifts == SHARED).tolist())
     return Structure(
@@ -55,6 +62,7 @@ def prove_structure(problem: Captured) -> Structure:
         timers,
         drifting,
         any(follows_time(term, drifting) for term in problem.coefficients),
+        switches or any(graph.takes_root_of("x") for graph in running),
     )
 
 

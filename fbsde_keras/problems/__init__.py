@@ -27,12 +27,16 @@ from fbsde_keras.problems.jumps import (
     self_exciting,
     variance_gamma_call,
 )
+from fbsde_keras.problems.square_root import bates_call, cev_call, cir_bond, heston_call
 from fbsde_keras.problems.xva import cva, xva
 
 __all__ = [
     "allen_cahn",
+    "bates_call",
     "burgers",
+    "cev_call",
     "cgmy_call",
+    "cir_bond",
     "consumption",
     "controlled_brownian",
     "coupled_merton",
@@ -43,6 +47,7 @@ __all__ = [
     "different_rates",
     "exponential",
     "exponential_twin",
+    "heston_call",
     "hjb",
     "jump_driver",
     "kou_call",

@@ -1,6 +1,6 @@
 """The Euler step of X and of Y."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -8,9 +8,11 @@ import tensorflow as tf
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
+from fbsde_keras.simulate import boundary_step
 from fbsde_keras.simulate.grid import Steps
-from fbsde_keras.simulate.jumps import Clocks, JumpNoise, JumpSampler
+from fbsde_keras.simulate.jumps import MOST_JUMPS, Clocks, JumpNoise, JumpSampler
 from fbsde_keras.simulate.noise import BROWNIAN, JUMPS, READING, START, Noise
+from fbsde_keras.simulate.proposal import Mixture, Proposal
 
 
 class Moment(NamedTuple):
@@ -37,18 +39,26 @@ class Moment(NamedTuple):
 
 
 class Position(NamedTuple):
-    """A batch of paths between two steps: X [B, d], the jump clocks, and a fault code."""
+    """A batch of paths between two steps: X [B, d], the jump clocks, and a fault code.
+
+    Under a proposal they also carry its `Evidence`.
+    """
 
     x: Tensor
     clocks: tuple[Clocks, ...]
     fault: Tensor
+    evidence: Any = ()
 
 
 class Increments(NamedTuple):
-    """One step's noise: dW [B, m], and each family's jumps."""
+    """One step's noise: dW [B, m], and each family's jumps.
+
+    Under a proposal, `log_ratio` [B, 1] is the change in the logarithm of the path's weight.
+    """
 
     brownian: Tensor
     jumps: tuple[JumpNoise, ...]
+    log_ratio: Any = ()
 
 
 class SecondOrder(NamedTuple):
@@ -75,12 +85,29 @@ class SecondOrder(NamedTuple):
 class Scheme:
     """A batch of paths on a grid. A path's number and the seed fix all of its noise."""
 
-    def __init__(self, equation: Equation, seed: Tensor, paths: Tensor, grid: Steps) -> None:
+    def __init__(
+        self,
+        equation: Equation,
+        seed: Tensor,
+        paths: Tensor,
+        grid: Steps,
+        proposal: Proposal | None = None,
+        most_jumps: int = MOST_JUMPS,
+    ) -> None:
+        """Paths follow the `proposal`, or else the problem's own law."""
         self.equation, self.grid, self.steps = equation, grid, grid.count
         self.noise = Noise(seed, paths, equation.dtype)
-        self.batch = self.noise.batch
+        self.batch, self.proposal = self.noise.batch, proposal
+        self._mixture = proposal and Mixture(proposal, self.noise, equation.per_horizon.tensor)
         self._samplers = [
-            JumpSampler(family, self.noise, JUMPS + 4 * index)
+            JumpSampler(
+                family,
+                self.noise,
+                JUMPS + 4 * index,
+                most_jumps,
+                proposal and proposal.extra[index],
+                self._mixture and self._mixture.boosted,
+            )
             for index, family in enumerate(equation.families)
         ]
 
@@ -119,7 +146,8 @@ class Scheme:
             x = place * equation.extent.tensor + equation.corner.tensor
         x = equation.start.tensor if x is None else tf.cast(x, equation.dtype)
         x = tf.broadcast_to(x, [self.batch, equation.d])
-        return Position(x, tuple(sampler.start() for sampler in self._samplers), tf.constant(0))
+        clocks = tuple(sampler.start() for sampler in self._samplers)
+        return Position(x, clocks, tf.constant(0), self._mixture.start() if self._mixture else ())
 
     def forward(
         self, position: Position, point: Point, moment: Moment, tilt: Tensor = None
@@ -129,12 +157,13 @@ class Scheme:
         `tilt` [B, m] is a drift for W.
         """
         equation, dt = self.equation, moment.dt
-        brownian = self._brownian(BROWNIAN, moment, equation.m)
-        if tilt is not None:
-            brownian += tilt * dt
-        x = position.x + equation.drift(point) * dt
-        if equation.m:
-            x += equation.diffusion(point).move(brownian)
+        brownian, evidence = self._brownian(BROWNIAN, moment, equation.m), position.evidence
+        if self._mixture:
+            brownian, evidence = self._mixture.tilted(evidence, brownian, moment.t[0, 0], dt)
+        x, brownian = self._diffuse(
+            position.x + equation.drift(point) * dt, point, brownian, tilt, dt
+        )
+        diffused = x
         jumps, clocks, fault = [], [], position.fault
         for sampler, before in zip(self._samplers, position.clocks, strict=True):
             width = sampler.family.sources * len(sampler.family.small_jumps)
@@ -143,7 +172,16 @@ class Scheme:
             jumps.append(noise)
             clocks.append(after)
             fault = tf.maximum(fault, found)
-        return Position(x, tuple(clocks), fault), Increments(brownian, tuple(jumps))
+        if equation.boundaries:
+            x = boundary_step.confine(equation, point, diffused, x, dt)
+        increments = Increments(brownian, tuple(jumps))
+        if self._mixture:
+            parts = (part for each in clocks for part in tf.nest.flatten(each.evidence))
+            gain = sum(tf.reduce_sum(tf.reshape(v, [self.batch, -1]), 1, True) for v in parts)
+            evidence = self._mixture.weighed(evidence, gain)
+            change = evidence.log_weight - position.evidence.log_weight
+            increments = increments._replace(log_ratio=change)
+        return Position(x, tuple(clocks), fault, evidence), increments
 
     def martingales(self, point: Point, increments: Increments) -> tuple[Tensor, Tensor]:
         """Z dW and the integral of R dN~ over a step, each [B, n]."""
@@ -171,7 +209,7 @@ class Scheme:
         fixed = point.map(tf.stop_gradient)
         terms = self._second_order(fixed, increments, tf.stop_gradient(diffusive), dt)
         for weight, term in zip(weights, terms, strict=True):
-            if term is not None:
+            if term is not None and weight is not None:
                 change += weight * term
         if weights.by_component is not None:
             squares = self._by_component(fixed, increments, dt)
@@ -188,7 +226,24 @@ class Scheme:
             )
             for family in equation.families
         )
-        return Increments(tf.zeros([self.batch, equation.m], dtype), jumps)
+        log_ratio = tf.zeros([self.batch, 1], dtype) if self._mixture else ()
+        return Increments(tf.zeros([self.batch, equation.m], dtype), jumps, log_ratio)
+
+    def _diffuse(
+        self, mean: Tensor, point: Point, noise: Tensor, tilt: Tensor, dt: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """X after the diffusion, and dW with its tilt."""
+        equation = self.equation
+        if not equation.m:
+            return mean, noise
+        sigma = equation.diffusion(point)
+        if not (equation.boundaries or equation.proportional):
+            brownian = noise if tilt is None else noise + tilt * dt
+            return mean + sigma.move(brownian), brownian
+        if tilt is not None:
+            mean += sigma.move(tilt * dt)
+        x, noise = boundary_step.diffuse(equation, point, mean, noise, dt)
+        return x, noise if tilt is None else noise + tilt * dt
 
     def _row(self, index: Tensor) -> list[Tensor]:
         return tf.unstack(tf.gather(self.grid.table, index))
@@ -216,7 +271,7 @@ class Scheme:
         sigma = self.equation.diffusion(point)
         if sigma.diagonal:
             return tf.square(increments.brownian) - dt
-        variance = tf.reduce_sum(tf.square(sigma.values), 2)
+        variance = sigma.variance()
         return tf.math.divide_no_nan(
             tf.square(sigma.move(increments.brownian)) - variance * dt, variance
         )

@@ -5,7 +5,7 @@ out (the next-reaction method). Clocks and marks are numbered by jump, not by st
 has the same jumps on every grid.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,8 +14,11 @@ from fbsde_keras.problem.family import Family, MarkTable
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.simulate.noise import Noise
+from fbsde_keras.simulate.proposal import ExtraJumps
 
 MOST_JUMPS = 10_000
+LEAST_RATE = 1e-20  # Of the extra jumps' rate. It keeps the odds between them within float32.
+EXTRA_MARK, EXTRA_CHOICE = 2**29, 2**30  # Places in the marks' stream that no count reaches.
 NEGATIVE_RATE, INFINITE_RATE, TOO_MANY_JUMPS = 3, 2, 1
 FAULTS = {
     NEGATIVE_RATE: "A jump rate turned negative along a path. If the model keeps it positive and "
@@ -37,10 +40,19 @@ def check(fault: Tensor) -> None:
 
 
 class Clocks(NamedTuple):
-    """For each source, [B * sources]: what is left on its clock, and how often it has jumped."""
+    """The state of each source, [B * sources].
+
+    Attributes:
+        left: What is left on its clock.
+        count: How often it has jumped.
+        evidence, rarest: Only with extra jumps: their log-likelihood ratio in the latest step, and
+            the atom that they favour most among those drawn so far, or -1.
+    """
 
     left: Tensor
     count: Tensor
+    evidence: Any = ()
+    rarest: Any = ()
 
 
 class JumpNoise(NamedTuple):
@@ -60,15 +72,17 @@ class _Leg(NamedTuple):
 
     Attributes:
         fires: Whether it ends in a jump of this source.
-        spent: What it takes off the clock.
+        spent: The integral of the rate over it.
         time: What remains of the step after it.
         fault: A scalar fault code.
+        extra: Only with extra jumps: the integral of their rate, and that rate over the own one.
     """
 
     fires: Tensor
     spent: Tensor
     time: Tensor
     fault: Tensor
+    extra: Any = ()
 
 
 def draw_marks(
@@ -78,18 +92,33 @@ def draw_marks(
     if len(family.law.atoms) == 1:
         return family.atoms.tensor[0], 0
     index = noise.choice(stream, at, family.sources, (table.thresholds.tensor, table.others.tensor))
-    index = tf.reshape(index, [noise.batch, family.sources])
-    return tf.gather(family.atoms.tensor, index), index
+    w = tf.gather(family.atoms.tensor, index)
+    if family.widths is not None:
+        w += tf.gather(family.widths.tensor, index) * noise.beside_choice(
+            stream, at, family.sources
+        )
+    shape = [noise.batch, family.sources]
+    return tf.reshape(w, shape), tf.reshape(index, shape)
 
 
 class JumpSampler:
-    """JumpNoise X by one family's jumps, and gives the martingale increments that R multiplies."""
+    """Moves X by one family's jumps, and gives the martingale increments that R multiplies."""
 
-    def __init__(self, family: Family, noise: Noise, stream: int) -> None:
-        self.family, self.noise = family, noise
+    def __init__(
+        self,
+        family: Family,
+        noise: Noise,
+        stream: int,
+        most_jumps: int,
+        extra: ExtraJumps | None,
+        boosted: Tensor,
+    ) -> None:
+        """The paths on which `boosted` [B, 1] is 1 get the `extra` jumps too."""
+        self.family, self.noise, self._most_jumps, self._extra = family, noise, most_jumps, extra
         self._clock, self._mark, self._check, self.small_stream = range(stream, stream + 4)
         self._shape = [noise.batch, family.sources]
         self._share = family.jumping_share.tensor if family.small_jumps else 1.0
+        self._boosted = self._flat(boosted) if extra else None
         reads = family.size_term.reads
         # A rate that reads x must see each jump before the next, as a default does.
         self._in_order = "x" in family.rate_term.reads
@@ -99,7 +128,8 @@ class JumpSampler:
 
     def start(self) -> Clocks:
         count = tf.zeros([self.noise.batch * self.family.sources], tf.int32)
-        return Clocks(self._new_clock(count), count)
+        left = self._new_clock(count)
+        return Clocks(left, count, 0 * left, count - 1) if self._extra else Clocks(left, count)
 
     def step(
         self, point: Point, x: Tensor, clocks: Clocks, dt: Tensor, at: Tensor, small: Tensor
@@ -144,47 +174,84 @@ class JumpSampler:
             return start._replace(x=tf.reshape(x, start.x.shape))
 
         def more(turn: Tensor, leg: _Leg, *_: Tensor) -> Tensor:
-            return tf.reduce_any(leg.fires) & (turn < MOST_JUMPS) & (leg.fault == 0)
+            return tf.reduce_any(leg.fires) & (turn < self._most_jumps) & (leg.fault == 0)
 
-        def once(turn, leg, x, sums, exposure, left, count):  # type: ignore[no-untyped-def]
+        def once(turn, leg, x, sums, exposure, clocks):  # type: ignore[no-untyped-def]
             point, jumped = at_x(x), self._wide(tf.cast(leg.fires, x.dtype))
-            w, basis = self._marks(self._mark, count, family.table.tensor)
+            w, atom = draw_marks(family, self.noise, self._mark, clocks.count, family.jumping_mark)
+            if self._extra:
+                w, atom, clocks = self._with_extra(leg, w, atom, clocks)
             if not self._frozen:
                 x = self._compensate(point, leg, at, turn) + family.size(point, w).move(jumped)
-            count += tf.cast(leg.fires, tf.int32)
-            left = tf.where(leg.fires, self._new_clock(count), tf.maximum(left - leg.spent, 0))
+            count, clocks = clocks.count + tf.cast(leg.fires, tf.int32), self._run_down(leg, clocks)
+            left = tf.where(leg.fires, self._new_clock(count), clocks.left)
             rate = self._rate(at_x(x), dt) if self._in_order else first_rate
-            sums += jumped[..., None] * basis
-            following = self._leg(*rate, left, leg.time)
-            return turn + 1, following, tf.reshape(x, [-1]), sums, exposure + leg.spent, left, count
+            sums += jumped[..., None] * tf.gather(family.table.tensor, atom)
+            following, clocks = (
+                self._leg(*rate, left, leg.time),
+                clocks._replace(left=left, count=count),
+            )
+            return turn + 1, following, tf.reshape(x, [-1]), sums, exposure + leg.spent, clocks
 
         zeros = tf.zeros_like(clocks.left)
         sums = tf.zeros([*self._shape, family.basis.size + 1], zeros.dtype)
-        first = (
-            0,
-            self._leg(*first_rate, clocks.left, dt),
-            tf.reshape(start.x, [-1]),
-            sums,
-            zeros,
-            *clocks,
-        )
-        turn, leg, x, sums, exposure, left, count = tf.nest.map_structure(
+        clocks = clocks._replace(evidence=zeros) if self._extra else clocks
+        leg = self._leg(*first_rate, clocks.left, dt)
+        first = (0, leg, tf.reshape(start.x, [-1]), sums, zeros, clocks)
+        turn, leg, x, sums, exposure, clocks = tf.nest.map_structure(
             tf.stop_gradient, tf.while_loop(more, once, first)
         )
         x = start.x if self._frozen else self._compensate(at_x(x), leg, at, turn)
-        clocks = Clocks(tf.maximum(left - leg.spent, 0), count)
         unfinished = tf.cast(tf.reduce_any(leg.fires), tf.int32) * TOO_MANY_JUMPS
-        return x, sums, self._wide(exposure + leg.spent), clocks, tf.maximum(leg.fault, unfinished)
+        fault = tf.maximum(leg.fault, unfinished)
+        return x, sums, self._wide(exposure + leg.spent), self._run_down(leg, clocks), fault
 
     def _leg(self, rate: Tensor, fault: Tensor, left: Tensor, time: Tensor) -> _Leg:
-        wait = tf.where(rate > 0, left / rate, tf.constant(np.inf, left.dtype))
+        total = rate
+        if self._extra:
+            added = self._flat(self._extra.rate.tensor) * tf.cast(rate > 0, rate.dtype)
+            total += self._boosted * added
+        wait = tf.where(total > 0, left / total, tf.constant(np.inf, left.dtype))
         fires = wait < time
         if self._in_order and self.family.sources > 1:
             wait = self._wide(wait)
             fires &= self._flat(tf.one_hot(tf.argmin(wait, 1), self.family.sources, True, False))
             wait = self._flat(tf.reduce_min(wait, 1, keepdims=True))
         elapsed = tf.minimum(wait, time)
-        return _Leg(fires, rate * elapsed, time - elapsed, fault)
+        leg = _Leg(fires, rate * elapsed, time - elapsed, fault)
+        if not self._extra:
+            return leg
+        return leg._replace(
+            extra=(added * elapsed, added / tf.maximum(rate, added * LEAST_RATE + 1e-37))
+        )
+
+    def _run_down(self, leg: _Leg, clocks: Clocks) -> Clocks:
+        """The clocks at the end of a leg."""
+        if not self._extra:
+            return clocks._replace(left=tf.maximum(clocks.left - leg.spent, 0))
+        left = tf.maximum(clocks.left - leg.spent - self._boosted * leg.extra[0], 0)
+        return clocks._replace(left=left, evidence=clocks.evidence - leg.extra[0])
+
+    def _with_extra(
+        self, leg: _Leg, w: Tensor, atom: Tensor, clocks: Clocks
+    ) -> tuple[Tensor, Tensor, Clocks]:
+        """The mark of a jump that may be an extra one, and what that jump is evidence of."""
+        family, noise, odds = self.family, self.noise, leg.extra[1]
+        assert self._extra is not None
+        ratios, favour, index = self._extra.ratio.tensor, 1.0, tf.zeros_like(clocks.count)
+        if len(family.law.atoms) > 1:
+            other = draw_marks(
+                family, noise, self._mark, clocks.count + EXTRA_MARK, self._extra.marks
+            )
+            chance = noise.uniform(self._mark, clocks.count + EXTRA_CHOICE, family.sources)
+            is_extra = self._wide(chance * (1 + odds) < odds * self._boosted)
+            w, atom = tf.where(is_extra, other[0], w), tf.where(is_extra, other[1], atom)
+            index = self._flat(atom)
+            favour = tf.gather(ratios, index)
+        evidence = clocks.evidence + tf.where(leg.fires, tf.math.log1p(odds * favour), 0)
+        rarer = (clocks.rarest < 0) | (favour > tf.gather(ratios, tf.maximum(clocks.rarest, 0)))
+        rarest = tf.where(leg.fires & rarer, index, clocks.rarest)
+        return w, atom, clocks._replace(evidence=evidence, rarest=rarest)
 
     def _compensate(self, point: Point, leg: _Leg, at: Tensor, turn: Tensor) -> Tensor:
         """x less the mean move of a leg's jumps, if the family is compensated."""
@@ -223,15 +290,13 @@ class JumpSampler:
     def _new_clock(self, count: Tensor) -> Tensor:
         return self.noise.exponential(self._clock, count, self.family.sources)
 
-    def _marks(self, stream: int, at: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-        """Marks [B, sources], and their rows of `table`."""
-        w, index = draw_marks(self.family, self.noise, stream, at, self.family.jumping_mark)
-        return w, tf.gather(table, index)
-
     def _missed_mean(self, point: Point, exposure: Tensor, at: Tensor) -> Tensor:
         """An unbiased estimate of the compensator that the nodes miss; zero if they are exact."""
         family = self.family
-        w, shares = self._marks(self._check, at, family.interpolation.tensor)
+        _, atom = draw_marks(family, self.noise, self._check, at, family.jumping_mark)
+        w, shares = (
+            tf.gather(table.tensor, atom) for table in (family.atoms, family.interpolation)
+        )
         sizes = enumerate(family.node_sizes(point))
         fitted = sum(size.move(exposure * shares[..., q]) for q, size in sizes)
         return family.size(point, w).move(exposure) - fitted

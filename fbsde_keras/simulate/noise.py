@@ -13,11 +13,11 @@ import tensorflow as tf
 from fbsde_keras.runtime import Tensor
 
 # The first path number of each use, so that no two uses share paths. Users' own start at 0.
-TRAINING, PILOT, AUDIT, ESTIMATE, SURFACE, SCORE, SIMULATION = (k << 48 for k in range(1, 8))
+TRAINING, PILOT, AUDIT, ESTIMATE, SURFACE, SCORE, SIMULATION, SCOUT = (k << 48 for k in range(1, 9))
 
 # Streams: each use of random numbers within a path has its own. The estimate's checks take those
 # from SPARE on, and each jump family takes four from JUMPS on.
-START, BROWNIAN, SPARE, READING, JUMPS = 0, 1, 2, 15, 16
+START, BROWNIAN, SPARE, PUSH, PROPOSAL, READING, JUMPS = 0, 1, 2, 13, 14, 15, 16
 
 _STRIDE = 0x9E3779B97F4A7C15
 
@@ -77,3 +77,8 @@ class Noise:
         column = tf.cast(_top(bits, digits), tf.int32)
         stays = tf.cast(tf.bitwise.bitwise_and(bits, _word(2**40 - 1)), tf.int64)
         return tf.where(stays < tf.gather(thresholds, column), column, tf.gather(others, column))
+
+    def beside_choice(self, stream: int, at: Tensor, width: int) -> Tensor:
+        """In (-1/2, 1/2), from the bits that `choice` leaves unused in any table under 2^16."""
+        bits = tf.bitwise.bitwise_and(_top(self.bits(stream, at, width), 24), _word(255))
+        return (tf.cast(tf.cast(bits, tf.int32), self.dtype) - 127.5) / 256

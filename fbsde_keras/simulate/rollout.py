@@ -8,6 +8,7 @@ import tensorflow as tf
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.simulate.euler import Increments, Moment, Position, Scheme, SecondOrder
+from fbsde_keras.simulate.jumps import Clocks
 
 
 class Choice(NamedTuple):
@@ -51,6 +52,8 @@ class End(NamedTuple):
         state: The observer's last state.
         records: Its record of all steps, each tensor [steps * B, ...].
         fault: A code for `jumps.check`.
+        clocks: Each jump family's.
+        weight: Each path's, [B, 1]. It is 1 unless they were drawn from a proposal.
     """
 
     x: Tensor
@@ -58,6 +61,8 @@ class End(NamedTuple):
     state: Any
     records: Any
     fault: Tensor
+    clocks: tuple[Clocks, ...]
+    weight: Tensor
 
 
 NO_RECORD = Record(lambda step: (), ())
@@ -110,7 +115,8 @@ def rollout(
     ]
     records = tf.nest.pack_sequence_as(record.like, stacks)
     value = (payoff or scheme.equation.terminal)(position.x)
-    return End(position.x, value, state, records, position.fault)
+    weight = tf.exp(position.evidence.log_weight) if scheme.proposal else tf.ones_like(value[:, :1])
+    return End(position.x, value, state, records, position.fault, position.clocks, weight)
 
 
 class Trace(NamedTuple):

@@ -1,6 +1,6 @@
 """After a round of training: what the model's estimates are, and how far they can be trusted."""
 
-import dataclasses
+import dataclasses, os
 from collections.abc import Callable
 
 import numpy as np
@@ -8,8 +8,10 @@ import numpy as np
 from fbsde_keras.errors import Array
 from fbsde_keras.estimate import surface
 from fbsde_keras.estimate.audit import Audit, audit
-from fbsde_keras.estimate.estimator import AIM, FINEST_BASE, Estimator
+from fbsde_keras.estimate.estimator import AIM, FINEST_BASE, ROUNDING, Estimator
 from fbsde_keras.estimate.ladder import FINE, MIDDLE, VALUE, Z95, Ladder, Mapper, Sample
+from fbsde_keras.estimate.tables import distortion, quadrature_error
+from fbsde_keras.runtime import finite
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.formulation.plain import Review
@@ -21,6 +23,11 @@ from fbsde_keras.train.deep_fbsde import DeepFBSDE
 
 COARSEST = 8  # Steps to the horizon. On fewer, the step's bias isn't yet proportional to it.
 LARGEST_VALUE_ERROR = 0.25  # Of Y's spread. Past it, second-order effects no longer bound the bias.
+LARGEST_EXPOSURE_ERROR = 0.3  # For Z and R together, in relative L2.
+# Of Y's size, the bias that the training grid may leave in Y, and so in an exposure profile. Far in
+# a tail the bias is much larger beside Y0, which is itself tiny beside Y where the payoff is.
+GRID_BIAS, GRID_BIAS_IN_TAILS = 0.005, 0.1
+UNSEEN_CHANCE = 1e-9  # The wide pilot would have met an event that is likelier than this.
 GRID_VARIANCE = 1.5  # A variance that falls this much on twice the steps calls for a finer grid.
 FEWEST_SURFACE_PATHS = 2**15  # About a thousand for each unit that the fit over a box weighs.
 
@@ -57,8 +64,13 @@ class Assessor:
         model.policy.set_y0(y0.estimate.value)
         audited = audit(self.sampler, y0.ladder, self.mapper, SMALL_BIAS * settings.rtol * size)
         review = model.formulation.review(model.policy, model.grid, settings.seed)
-        y0.bias, y0.floor = audited.bias + review.bias * size, self._floor(size)
-        return Assessment(y0, audited, review, [*self._value_check(audited, y0), *review.failures])
+        y0.bias, y0.unseen = audited.bias + review.bias * size, self._unseen(y0)
+        floors = self._floors(size)
+        y0.floor = np.sum(list(floors.values()), 0)
+        y0.floor_causes = [list(floors)[k] for k in np.argmax(list(floors.values()), 0)]
+        return Assessment(
+            y0, audited, review, [*self._function_checks(audited, y0), *review.failures]
+        )
 
     def findings(self, assessment: "Assessment") -> Findings:
         y0, audited, equation = assessment.y0, assessment.audit, self.model.equation
@@ -69,6 +81,9 @@ class Assessor:
         # The bias of the training grid, from the first-order bias that the ladder shows.
         gap = np.abs(means[MIDDLE] - means[FINE]) * 4 * y0.ladder.base / self.model.steps
         visible = gap > np.maximum(audited.y_error, 3 * y0.ladder.value_noise)
+        noise = 3 * np.sqrt(2 * variances[[MIDDLE, FINE]].sum(0) / y0.ladder.paths)
+        size = np.maximum(np.abs(means[VALUE]), self.model.policy.scales.y_std.numpy())
+        allowed = GRID_BIAS_IN_TAILS if self.model.policy.tails else GRID_BIAS
         # A sample's Jacobian takes a pass for each row of Z, and samples run on two cores.
         passes = 1 + equation.rows.stored * bool(equation.reads)
         return Findings(
@@ -80,6 +95,7 @@ class Assessor:
                 (visible | (variances[MIDDLE] > GRID_VARIANCE * variances[FINE])).any()
             ),
             steep=audited.tilt > 1,
+            too_coarse=bool((gap > allowed * size + noise).any()),
         )
 
     def conclude(self, assessment: "Assessment") -> Verdict:
@@ -111,29 +127,73 @@ class Assessor:
         equation = self.model.equation
         # Of one step of one path: its numbers, and the blocks' products, which vectorise by 8.
         work = equation.breadth * equation.rows.stored + self.model.policy.width**2 / 8
-        ladder = Ladder(sample, batch, first_path, self.model.timeline, base, self.mapper)
+        ladder = Ladder(
+            sample,
+            batch,
+            first_path,
+            self.model.timeline,
+            base,
+            self.mapper,
+            equation.structure.rough,
+        )
         return Estimator(ladder, self.settings.goal, spread, work, self.report)
 
-    def _floor(self, size: Array) -> Array:
-        """Rounding in X, Y and the dates, and the Gaussian that stands in for small jumps."""
-        equation, scales = self.model.equation, self.model.policy.scales
+    def _floors(self, size: Array) -> dict[str, Array]:
+        """Errors that neither training nor paths can reduce, under their causes and remedies."""
+        model, equation = self.model, self.model.equation
+        scales, tails = model.policy.scales, model.policy.tails
         through_x = equation.rows.total(abs(scales.slope[None] * equation.x0))[0].numpy()
-        distortion = sum(family.law.distortion for family in equation.families)
-        return (
-            4 * np.finfo(equation.dtype).eps * (size + through_x)
-            + self.model.timeline.rounding * np.maximum(size, scales.y_std.numpy())
-            + distortion * scales.spread.numpy()
-        )
+        rounding = 4 * np.finfo(equation.dtype).eps * (size + through_x)
+        rounding += model.timeline.rounding * np.maximum(size, scales.y_std.numpy())
+        cut_off = distortion(equation, scales.rates.numpy()) * scales.spread.numpy()
+        return {
+            ROUNDING: rounding,
+            "the cut-off of small jumps. Give from_levy a smaller cutoff": cut_off,
+            "marks rarer than 1 in 10^9. Give those a Jumps of their own, with a lower rate": (
+                tails.beyond if tails else 0 * size
+            ),
+            "the quadrature of s.integrate. Smooth its function": quadrature_error(
+                self.sampler, model.grid
+            ),
+        }
 
-    def _value_check(self, audited: Audit, y0: Estimator) -> list[str]:
+    def _unseen(self, y0: Estimator) -> Array:
+        """Where there is noise and Y never moved: a tiny chance of the most that g is seen to do."""
+        equation, still = self.model.equation, self.model.policy.scales.y_std.numpy() == 0
+        if not (still.any() and equation.m + equation.l):
+            return np.zeros(equation.n)
+        g = finite(equation.terminal(equation.probes(64).x)).numpy().astype(float)
+        size = np.maximum(np.ptp(g, axis=0), np.abs(y0.estimate.value))
+        return UNSEEN_CHANCE * still * np.where(size > 0, size, 1)
+
+    def _function_checks(self, audited: Audit, y0: Estimator) -> list[str]:
         # Where Y never moves, only rounding is left to compare with.
-        allowed = LARGEST_VALUE_ERROR * self.model.policy.scales.y_std.numpy() + 100 * y0.floor
-        if (audited.y_error <= allowed).all():
-            return []
-        return [
-            "The learned Y doesn't match its own simulated future, so the error bar may be too "
-            "small. Raise max_iterations, or shorten the horizon."
-        ]
+        rounding, y_std = 100 * y0.floor, self.model.policy.scales.y_std.numpy()
+        remedy = "Raise max_iterations" + ", or give more steps" * bool(self.settings.steps)
+        failures = []
+        if not (audited.clear_y_error <= LARGEST_VALUE_ERROR * y_std + rounding).all():
+            failures.append(
+                "The learned Y doesn't match its own simulated future, so the error bar may be "
+                f"too small. {remedy}."
+            )
+        # Where Y has next to no noise, Z and R are measured against how far Y moves.
+        size = np.maximum(audited.martingale, y_std / 10)
+        print(
+            "AUDIT y",
+            (audited.clear_y_error / y_std).max().round(3),
+            "z",
+            (audited.residual / size).max().round(3),
+            self.model.steps,
+            bool(self.model.policy.tails),
+            flush=True,
+        ) if os.environ.get("AUD") else 0
+        if not (audited.residual <= LARGEST_EXPOSURE_ERROR * size + rounding).all():
+            error = np.divide(audited.residual, size, out=0 * size, where=size > 0).max()
+            failures.append(
+                f"The learned Z and R are about {error:.0%} off, where "
+                f"{LARGEST_EXPOSURE_ERROR:.0%} passes. {remedy}."
+            )
+        return failures
 
 
 @dataclasses.dataclass(frozen=True)

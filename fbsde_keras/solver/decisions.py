@@ -11,7 +11,6 @@ from fbsde_keras.solver.settings import Settings
 # Bias from the learned Y, Z and R, as a share of the tolerance.
 SMALL_BIAS = 0.4  # Up to this, paths can easily make up for it.
 TOLERABLE_BIAS = 0.6  # Up to this they still can, at about twice the cost.
-NEAR_MISS = (0.8, 2.0)  # Here even a small gain may decide whether the solve converges.
 
 STALLED = 0.7  # A round that leaves this much of a problem has gained little.
 TRAINING_COST = 12  # Of one step of one path, over its cost in sampling.
@@ -35,6 +34,7 @@ class Findings(NamedTuple):
         most_paths: The budget for the estimate.
         path_cost: Of one sample, in steps of one path.
         grid_matters: Whether the training grid accounts for much of the error or the noise.
+        too_coarse: Whether it leaves a bias in Y, Z and R that a finer one should remove.
         steep: Whether the driver's slope in Z leads far from where training paths go.
     """
 
@@ -44,6 +44,7 @@ class Findings(NamedTuple):
     path_cost: float
     grid_matters: bool
     steep: bool
+    too_coarse: bool = False
 
 
 def stalled_rounds(course: Sequence[float]) -> int:
@@ -61,25 +62,22 @@ def next_round(
 
     `earlier` holds the rounds before this one, and `left` is the iterations that the budget allows.
     """
-    if left < plan.iterations / 2:  # A much shorter round would only shake up what has settled.
-        return None
     bias, paths = found.progress
     biased = found.failed or bias > SMALL_BIAS
     stalls = stalled_rounds([p.bias if biased else p.paths for p in (*earlier, found.progress)])
-    if found.failed:
-        worthwhile = True
-    elif biased:
-        tolerable = stalls >= 1 and bias < TOLERABLE_BIAS
-        stuck = stalls >= 2 and not NEAR_MISS[0] < bias < NEAR_MISS[1]
-        worthwhile = not (tolerable or stuck)
-    else:
-        next_training = TRAINING_COST * 2 * plan.iterations * plan.steps * plan.batch
-        in_reach = paths < OUT_OF_REACH * found.most_paths
-        worthwhile = paths * found.path_cost > next_training and in_reach and not stalls
-    if not worthwhile:
+    longer = plan.longer(settings, found.grid_matters or found.too_coarse, stalls >= 1, found.steep)
+    # Whatever would make `solve` advise more iterations gets all that there are.
+    needed = found.failed or (biased and not (stalls >= 1 and bias < TOLERABLE_BIAS))
+    next_training = TRAINING_COST * 2 * plan.iterations * plan.steps * plan.batch
+    in_reach = paths < OUT_OF_REACH * found.most_paths
+    cheaper = not (biased or stalls) and in_reach and paths * found.path_cost > next_training
+    useful = cheaper or (found.too_coarse and longer.steps > plan.steps)
+    if left <= 0 or not (needed or (useful and left >= plan.iterations / 2)):
         return None
-    longer = plan.longer(settings, found.grid_matters, wider=stalls >= 1, stabilised=found.steep)
-    return dataclasses.replace(longer, iterations=min(longer.iterations, left))
+    # No stub of a round is left over, and a short one only nudges what has settled.
+    iterations = left if left < 1.5 * longer.iterations else longer.iterations
+    rate = longer.rate * min(1, iterations / plan.iterations)
+    return dataclasses.replace(longer, iterations=iterations, rate=rate)
 
 
 def after_setback(

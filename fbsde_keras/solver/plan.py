@@ -17,7 +17,7 @@ WIDEST = 128
 FEWEST_PATHS, USUAL_FEWEST_PATHS = 8, 32  # The first holds when memory is short.
 
 # Steps to the horizon. Z and R keep the grid's bias, which matters more where they move X, or
-# where Y itself is wanted over a region.
+# where Y itself is wanted over a region, or near a boundary or in a far tail.
 STEPS, FINE_STEPS = 16, 32
 STEP_UNIT = 8
 # That bias also grows with how fast the dynamics revert, so stiff problems get this many times
@@ -26,8 +26,8 @@ STABILITY_MARGIN, MOST_FOR_STIFFNESS = 8, 64
 
 # Iterations of a first round at rtol 1e-3.
 SHORT_ROUND = 300  # One smooth function of time and state to learn.
-LONG_ROUND = 600  # Feedback on X, a matrix Z, or R as a function of the mark.
-REGION_ROUND = 1200  # The value block is itself the result.
+LONG_ROUND = 600  # Feedback on X, a matrix Z, R as a function of the mark, or an envelope.
+REGION_ROUND = 1200  # The value block is itself the result, or Y bends sharply near a boundary.
 FEWEST_AFTER_BLOW_UP = 500  # The learning rate is halved then.
 
 # Steps times paths in a batch. On a CPU, more would leave the cache.
@@ -63,7 +63,8 @@ class Plan:
         feedback, matrix = bool(equation.forward_reads), equation.rows.stored > 1
         marked = any(family.marked for family in equation.families)
 
-        plain = FINE_STEPS if feedback or equation.over_region else STEPS
+        curved = equation.boundaries or equation.structure.lognormal
+        plain = FINE_STEPS if feedback or equation.over_region or curved else STEPS
         usual = survey.timeline.steps_for(plain)
         # Each number of steps is a compiled program, so a date that moves should seldom change it.
         near = usual <= GENTLE * plain and len(survey.timeline.dates) <= plain // 2
@@ -71,10 +72,10 @@ class Plan:
         wanted = max(usual, min(MOST_FOR_STIFFNESS, STABILITY_MARGIN * stable), stable)
         steps = settings.steps or min(FINEST_TRAINING, wanted)
 
-        if equation.over_region:
+        if equation.over_region or (equation.boundaries and equation.d > 1):
             length = REGION_ROUND
         else:
-            length = LONG_ROUND if feedback or matrix or marked else SHORT_ROUND
+            length = LONG_ROUND if feedback or matrix or marked or survey.tails else SHORT_ROUND
         # Errors in the blocks reach Y0 at second order, so the length follows rtol only weakly.
         effort = np.clip((1e-3 / settings.rtol) ** 0.25, 0.5, 2) * survey.formulation.effort
         iterations = CHUNK * round(effort * length / CHUNK)

@@ -99,7 +99,12 @@ def _checkpoint_of(run: Run) -> Checkpoint:
         Identity.of(model.equation.problem),
         result,
         stage,
-        Network(model.equation.rows.separable, run.survey.extremes, run.survey.clocked),
+        Network(
+            model.equation.rows.separable,
+            run.survey.extremes,
+            run.survey.clocked,
+            bool(run.survey.tails),
+        ),
         {name: variable.numpy() for name, variable in run.variables.items()},
     )
 

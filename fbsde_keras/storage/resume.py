@@ -86,6 +86,7 @@ def resume(
     frozen = FrozenPolicy(equation, result.functions) if result and result.functions else None
     # Weights for components that don't interact are no start where that can't be proved.
     sound = survey.formulation.equation.rows.separable or not stored.network.separable
+    sound &= stored.network.tails == bool(survey.tails)  # Nor are those that missed rare events.
     if goes_on(stored, settings):
         if any(family.law.diffused for family in equation.families):
             frozen = None  # The cut-off moves with rtol, and R's basis with it, a little.
@@ -112,13 +113,14 @@ def resume(
 
 def _as_stored(survey: Survey, network: Network, settings: Settings) -> Survey:
     """The survey, with the stored run's choices in place of this release's."""
+    survey = survey if network.tails else survey.plain or survey
     formulation, equation = survey.formulation, survey.formulation.equation
     if network.separable != equation.rows.separable:
         if not has_diagonal_shapes(equation.problem):
             raise DifferentProblem("sizes")
         structure = equation.structure._replace(separable=network.separable)
         formulation = type(formulation)(type(equation)(equation.problem, structure))
-        survey = survey_of(formulation, settings.seed, settings.steps)
+        survey = survey_of(formulation, settings.seed, settings.steps, network.tails)
     return dataclasses.replace(survey, extremes=network.extremes, clocked=network.clocked)
 
 

@@ -45,6 +45,8 @@ class DeepFBSDE(keras.Model):
         knots: How many sets of weights span the horizon.
         seed: Fixes the first weights and all noise.
         dtype: "float32" or "float64".
+        rare_events: Whether the tied layout looks for rare events, as `solve` does. If it finds
+            any, paths are drawn to meet them, and the mismatch is weighted to make up for that.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class DeepFBSDE(keras.Model):
         knots: int = 2,
         seed: int = 0,
         dtype: str = "float32",
+        rare_events: bool = False,
     ) -> None:
         steps, seed = whole("steps", steps, 1, MOST_STEPS), whole("seed", seed, 0, 2**62)
         width, knots = whole("width", width, 1, WIDEST), whole("knots", knots, 1, MOST_STEPS)
@@ -68,18 +71,22 @@ class DeepFBSDE(keras.Model):
         if layout == "article" and (equation.learned_controls or equation.over_region):
             raise ValueError("layout='article' needs one x0, and an argmax for a Control.")
         check_memory(equation, steps, 1, width)
-        survey = problem if isinstance(problem, Survey) else survey_of(formulation, seed, steps)
+        tails = bool(rare_events) and layout == "tied"
+        survey = (
+            problem if isinstance(problem, Survey) else survey_of(formulation, seed, steps, tails)
+        )
         super().__init__(dtype=equation.dtype, name="deep_fbsde")
         self.formulation, self.equation = survey.formulation, survey.formulation.equation
         self.timeline, self.layout, self.seed = survey.timeline, layout, seed
         self.stabilised = False  # See `losses.stepwise`.
         self._seed = Data(seed, np.int64)
         self._batch_sizes: dict[str, int] = {}
-        design = Design(width, knots, survey.extremes, survey.clocked)
+        design = Design(width, knots, survey.extremes, survey.clocked, survey.tails)
         parts = (self.equation, survey.scales, survey.timeline, design, seed)
         self.policy: Policy = (
             TiedPolicy(*parts) if layout == "tied" else ArticlePolicy(*parts, steps=steps)
         )
+        self.policy.fit_envelope()
         # Kept as weights, so that a reloaded model goes on to paths that it has not seen.
         self.drawn = self.add_weight((), "zeros", "int64", trainable=False, name="paths_drawn")
         self._fault = self.add_weight((), "zeros", "int64", trainable=False, name="fault")
@@ -96,7 +103,7 @@ class DeepFBSDE(keras.Model):
     @property
     def data(self) -> list[Data]:
         """The numbers that a compiled training step takes as arguments."""
-        return [*self.equation.data, self.grid.data, self._seed]
+        return [*self.policy.data, self.grid.data, self._seed]
 
     @property
     def y0(self) -> Tensor:
@@ -259,7 +266,13 @@ class DeepFBSDE(keras.Model):
         """The arguments that rebuild this model, given the problem."""
         policy = self.policy
         shape = {"steps": self.steps, "layout": self.layout, "width": policy.width}
-        return {**shape, "knots": policy.knots, "seed": self.seed, "dtype": self.dtype}
+        return {
+            **shape,
+            "knots": policy.knots,
+            "seed": self.seed,
+            "dtype": self.dtype,
+            "rare_events": bool(policy.tails),
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "DeepFBSDE":
@@ -271,7 +284,9 @@ class DeepFBSDE(keras.Model):
     def _scheme(self, paths: Tensor) -> Scheme:
         paths = tf.cast(paths, tf.int64)
         paths = tf.where(paths <= batches.FILLER, batches.FILLER - paths, paths)
-        return Scheme(self.equation, self._seed.tensor, paths, self.grid.fixed())
+        return Scheme(
+            self.equation, self._seed.tensor, paths, self.grid.fixed(), self.policy.proposal
+        )
 
     def _outcome(self, scheme: Scheme) -> Any:
         if self.layout == "article":

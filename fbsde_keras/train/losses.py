@@ -13,11 +13,13 @@ from fbsde_keras.networks.shooting import shoot
 from fbsde_keras.problem.equation import LEARNED
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor, finite, gradient
-from fbsde_keras.simulate.euler import Moment, Scheme
-from fbsde_keras.simulate.noise import START
-from fbsde_keras.simulate.rollout import trace_paths
+from fbsde_keras.simulate.euler import Increments, Moment, Scheme
+from fbsde_keras.simulate.noise import PUSH
+from fbsde_keras.simulate.rollout import End, trace_paths
 
 EXPLORATION = 4.0  # The most that a path is pushed by the horizon, in standard deviations.
+LARGEST_ERROR = 30.0  # In envelopes. A larger one is where the envelope itself is far off.
+LEAST_LOG_WEIGHT = -60.0  # float32 can still divide by it.
 MOST_GROWTH = 20.0  # In the logarithm, over the horizon; float32 can still hold its square.
 
 
@@ -82,14 +84,22 @@ def stepwise(
         fixed = point.map(tf.stop_gradient)
         driver = tf.stop_gradient(equation.driver(fixed))
         predicted = point.y + scheme.backward(point, increments, driver, dt, weights)
-        if explores:
+        if explores or (policy.tails and increments.jumps):
             # The tilt is no evidence about Z, so only the rest of dW may carry a gradient.
-            surprise = increments._replace(brownian=increments.brownian - tilt * dt)
+            surprise = (
+                increments._replace(brownian=increments.brownian - tilt * dt)
+                if explores
+                else increments
+            )
+            surprise = _balanced(policy, surprise) if policy.tails else surprise
             informative = point.y + scheme.backward(point, surprise, driver, dt, weights)
-            predicted = informative + tf.stop_gradient(predicted - informative)
+            predicted = informative - tf.stop_gradient(informative) + tf.stop_gradient(predicted)
         following = tf.concat([fixed.y[batch:], end.payoff], 0)
         misses = tf.reshape(following - predicted, [steps, batch * equation.n])
         growth = _compounding(scheme, fixed, dt) if stabilised and not tilted else 1
+        if policy.tails:
+            objective, mismatch = _weighted(policy, scheme, end, misses, growth)
+            return Outcome(objective + formulation.extra_loss(point), mismatch, end.fault)
         ahead = tf.cumsum(misses * growth, exclusive=True, reverse=True)
         errors = misses + tf.stop_gradient(ahead / growth)
         y_std = policy.scales.y_std
@@ -101,6 +111,44 @@ def stepwise(
     return outcome
 
 
+def _weighted(
+    policy: Policy, scheme: Scheme, end: End, misses: Tensor, growth: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The objective and the weighted mismatch for paths that were drawn from a proposal.
+
+    What follows each state is weighted back to the problem's own law, and measured in the
+    envelope there. The states themselves are not, so rare ones are learned as well as usual ones.
+    `misses` is [steps, B * n].
+    """
+    equation, steps, (x, increments, _) = scheme.equation, scheme.steps, end.records
+    log_ratio = tf.reshape(tf.tile(increments.log_ratio, [1, equation.n]), misses.shape)
+    after, before = (
+        tf.exp(tf.maximum(tf.cumsum(log_ratio, exclusive=exclusive), LEAST_LOG_WEIGHT))
+        for exclusive in (False, True)
+    )
+    envelope = policy.envelope(scheme.moments().t, x, steps)
+    unit = tf.reshape(envelope * policy.scales.y_std, misses.shape)
+    errors = tf.cumsum(misses * after * growth, reverse=True) / (before * growth)
+    errors = tf.clip_by_value(tf.math.divide_no_nan(errors, unit), -LARGEST_ERROR, LARGEST_ERROR)
+    slopes = tf.stop_gradient(tf.math.divide_no_nan(2 * errors, unit))
+    objective = tf.reduce_sum(slopes * misses) / x.shape[0]
+    return objective, tf.reshape(tf.reduce_sum(misses * after, 0), [scheme.batch, equation.n])
+
+
+def _balanced(policy: Policy, increments: Increments) -> Increments:
+    """With each jump term scaled so that R's gradient has one size, however rare the jump."""
+    equation, scales = policy.equation, policy.scales
+    rates = tf.split(scales.rates, [family.sources for family in equation.families])
+    jumps = []
+    for noise, unit, rate in zip(increments.jumps, policy.r_units, rates, strict=True):
+        relative = tf.math.divide_no_nan(
+            unit.value, equation.rows.across(scales.y_std[None])[0, :, None]
+        )
+        power = tf.reduce_max(tf.square(relative), 0) * rate * equation.end.tensor
+        jumps.append(noise._replace(basis=tf.math.divide_no_nan(noise.basis, power)))
+    return increments._replace(jumps=tuple(jumps))
+
+
 def mean_square(values: Tensor) -> Tensor:
     """The mean over paths of the squared length of [B, n]."""
     return tf.reduce_sum(tf.square(values)) / values.shape[0]
@@ -110,7 +158,7 @@ def _exploration(scheme: Scheme, point: Point) -> Tensor:
     """A drift for W, [B, m], that pushes every fourth path with Z or against it."""
     direction = tf.reduce_sum(point.z, 1)
     direction = tf.math.divide_no_nan(direction, tf.norm(direction, axis=1, keepdims=True))
-    push = (2 * scheme.noise.uniform(START, 1, 1) - 1) * (np.arange(scheme.batch) % 4 == 0)[:, None]
+    push = (2 * scheme.noise.uniform(PUSH, 0, 1) - 1) * (np.arange(scheme.batch) % 4 == 0)[:, None]
     return direction * push * EXPLORATION * scheme.equation.per_root_horizon.tensor
 
 

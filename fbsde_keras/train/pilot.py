@@ -33,13 +33,16 @@ MOST_PICARD_STEPS = 50  # Enough for a growth of e^15.
 class Pilot(NamedTuple):
     """The scales that it found, the states that it visited, and `stable_steps`.
 
-    `track` gives X on one of its paths, [times, d], at any times.
+    `track` gives X on one of its paths, [times, d], at any times. `rates` are each source's
+    mean rate on its `grid`.
     """
 
     scales: Scales
     states: Point
     stable_steps: int
     track: Callable[[Array], Array]
+    grid: Grid
+    rates: Array
 
 
 def stable_steps(equation: Equation, timeline: Timeline) -> int:
@@ -79,8 +82,8 @@ def pilot(formulation: Formulation, timeline: Timeline, seed: int, steps: int | 
                 return found
     raise DivergenceError(
         f"X, the driver or the terminal value is not finite on simulated paths, even with {FINEST} "
-        "steps. Look for a log, root or division that X can push out of its range (guard it with "
-        "ops.maximum), or for dynamics that explode before the horizon."
+        "steps. Look for a log, root or division that X can push out of its range (if the model "
+        "keeps it in range, guard it with ops.maximum), or for dynamics that explode before the horizon."
     )
 
 
@@ -99,27 +102,18 @@ def _pilot(
     moments = scheme.moments()._replace(index=np.repeat(np.arange(steps), batch))
 
     def guess(moment: Moment, x: Tensor, reads: frozenset[str]) -> Point:
-        u = tf.tile(tf.constant(control[0][None], dtype), [x.shape[0], 1])
-        point = moment.at(x)._replace(u=u)
-        if reads - {"u"}:
-            y = equation.terminal(x) + tf.gather(trend.astype(dtype), moment.index)
-            point = equation.at_rest(point.t, x, y, u)._replace(lead=point.lead)
-        if reads & {"z", "r"}:
-            slope = equation.jacobian(equation.terminal, x)
-            z, r = equation.exposures(equation.complete(point), slope)
-            point = point._replace(z=z, r=r)
-        return equation.complete(point)
+        offset = tf.gather(trend.astype(dtype), moment.index)
+        return guessed_point(equation, moment, x, reads, control[0], offset)
 
     def summary(y: Array) -> Pilot:
         elapsed = timeline.elapsed(grid.nodes[:-1])
         path = np.vstack([point.x[::batch], end.x[:1]])
         track = interpolate.make_interp_spline(grid.nodes, np.nan_to_num(path), k=1)
-        return Pilot(
-            _scales(equation, point, end.x, y, elapsed, np.diff(grid.nodes), control),
-            point,
-            stable,
-            track,
-        )
+        durations = np.repeat(np.diff(grid.nodes), batch)
+        every = (np.asarray(family.rate(point), float) for family in equation.families)
+        rates = np.concatenate([[], *(np.average(v, 0, durations[: len(v)]) for v in every)])
+        scales = _scales(equation, point, end.x, y, elapsed, rates, control)
+        return Pilot(scales, point, stable, track, grid, rates)
 
     found = None
     for turn in range(CHAIN if "y" in equation.reads else 1):
@@ -128,7 +122,7 @@ def _pilot(
             jumps.check(end.fault)
         reads = equation.driver_reads | equation.forward_reads
         point = guess(moments, end.records.x, reads)
-        y = _to_go(equation, point, end, grid)
+        y = to_go(equation, point, end, grid)
         latest = summary(y)
         if not all(np.isfinite(np.asarray(value, dtype)).all() for value in latest.scales):
             break
@@ -142,7 +136,7 @@ def _pilot(
     # A driver that is steep in Y can compound to a size that one pass gives no hint of.
     for _ in range(MOST_PICARD_STEPS):
         fed = equation.complete(point._replace(y=tf.constant(y.reshape(-1, n), dtype)))
-        before, y = y, _to_go(equation, fed, end, grid)
+        before, y = y, to_go(equation, fed, end, grid)
         if np.abs(y - before).max() < 0.01 * np.abs(y).max() < np.inf:
             latest = summary(y)
             # Training copes with units that are up to four times too small.
@@ -150,7 +144,29 @@ def _pilot(
     return found
 
 
-def _to_go(equation: Equation, point: Point, end: End, grid: Grid) -> Array:
+def guessed_point(
+    equation: Equation,
+    moment: Moment,
+    x: Tensor,
+    reads: frozenset[str],
+    control: Array,
+    offset: Tensor = 0.0,
+) -> Point:
+    """The fields that are read, if Y were g(X) plus the offset and the control were constant."""
+    u = tf.tile(tf.constant(control[None], equation.dtype), [x.shape[0], 1])
+    point = moment.at(x)._replace(u=u)
+    if reads - {"u"}:
+        point = equation.at_rest(point.t, x, equation.terminal(x) + offset, u)._replace(
+            lead=point.lead
+        )
+    if reads & {"z", "r"}:
+        slope = equation.jacobian(equation.terminal, x)
+        z, r = equation.exposures(equation.complete(point), slope)
+        point = point._replace(z=z, r=r)
+    return equation.complete(point)
+
+
+def to_go(equation: Equation, point: Point, end: End, grid: Grid) -> Array:
     """g(X_T) plus the integral of f from each step on, [steps, B, n]."""
     driver = equation.driver(point).numpy().astype(float).reshape(grid.steps, -1, equation.n)
     gains = driver * np.diff(grid.nodes)[:, None, None]
@@ -163,39 +179,36 @@ def _scales(
     last: Tensor,
     y: Array,
     elapsed: Array,
-    lengths: Array,
+    rates: Array,
     control: tuple[Array, Array],
 ) -> Scales:
-    """From Y on each step and path, and each step's business time and length."""
+    """From Y on each step and path, and each step's business time, and the sources' mean rates."""
     seen = tf.concat([point.x, last], 0)
     x, g = seen.numpy(), finite(equation.terminal(seen)).numpy()
     slope = equation.jacobian(equation.terminal, last).numpy().mean(0, dtype=float)
     elapsed = elapsed[:, None, None]
     strays = y - (1 - elapsed) * y[0].mean(0) - elapsed * g[: -last.shape[0]].reshape(y.shape)
     y_std = np.maximum(np.sqrt(np.square(strays).mean((0, 1))), y.std((0, 1)))
-    durations = np.repeat(lengths, y.shape[1])
-    rates = (np.asarray(family.rate(point), float) for family in equation.families)
-    mean_rates = [np.average(rate, 0, durations[: len(rate)]) for rate in rates]
     return Scales(
         x_mean=x.mean(0, dtype=float),
-        x_std=_unit(x),
+        x_std=unit_of(x),
         g_mean=g.mean(0, dtype=float),
-        g_std=_unit(g),
+        g_std=unit_of(g),
         slope=slope,
-        index_std=_unit(tf.matmul(seen, slope.astype(x.dtype), transpose_b=True).numpy()),
+        index_std=unit_of(tf.matmul(seen, slope.astype(x.dtype), transpose_b=True).numpy()),
         y0=y[0].mean(0),
         level=y[0].mean(0),
         y_std=y_std,
         # The floors keep the units of Z and R finite where Y is nearly certain, or jumps rare.
         spread=np.maximum(y[0].std(0), 0.1 * y_std),
-        rates=np.maximum(np.concatenate([[], *mean_rates]), 1e-2 / equation.horizon),
+        rates=np.maximum(rates, 1e-2 / equation.horizon),
         u_mean=control[0],
         u_std=control[1],
         first_step=1.0,
     )
 
 
-def _unit(values: Array) -> Array:
+def unit_of(values: Array) -> Array:
     """A positive scale for each column: its spread, or its size if it hardly moves."""
     size, std = np.abs(values.mean(0, dtype=float)), values.std(0, dtype=float)
     return np.where(std > 1e-6 * size, std, np.where(size > 0, size, 1.0))

@@ -6,10 +6,11 @@ from typing import Any
 from fbsde_keras import runtime
 from fbsde_keras.formulation.control import ControlFormulation
 from fbsde_keras.formulation.plain import Formulation
+from fbsde_keras.networks.envelope import Tails
 from fbsde_keras.networks.policy import follows_extremes
 from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.adjoint import Adjoint
-from fbsde_keras.problem.captured import capture_problem
+from fbsde_keras.problem.captured import Captured, capture_problem
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.statement import Control, Problem
 from fbsde_keras.problem.structure import follows_time, prove_structure
@@ -17,6 +18,7 @@ from fbsde_keras.problem.trials import try_coefficients
 from fbsde_keras.simulate.scan import scan
 from fbsde_keras.simulate.timeline import Timeline
 from fbsde_keras.train.pilot import pilot
+from fbsde_keras.train.tails import find_tails
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Survey:
     Attributes:
         stable_steps: The fewest steps on which Euler's scheme is stable.
         extremes, clocked: As in `Design`.
+        tails: The problem's rare events, if they were looked for and found.
+        plain: Then also the survey without them.
     """
 
     formulation: Formulation
@@ -34,23 +38,46 @@ class Survey:
     stable_steps: int
     extremes: bool
     clocked: bool
+    tails: Tails | None = None
+    plain: "Survey | None" = None
 
 
-def formulate(problem: Problem, dtype: Any = "float32", rtol: float = 1e-3) -> Formulation:
-    """Captures and checks a problem. Nothing reads the user's functions after this."""
+def formulate(
+    problem: Problem, dtype: Any = "float32", rtol: float = 1e-3, fit_cutoff: bool = True
+) -> Formulation:
+    """Captures and checks a problem. Nothing reads the user's functions after this.
+
+    Without `fit_cutoff`, a Levy density whose rate is a function is cut off as for a rate of 1.
+    """
     with runtime.computing():
-        captured = capture_problem(problem, dtype, rtol)
-        parts = captured, prove_structure(captured)
-        if isinstance(problem, Control):
-            formulation: Formulation = ControlFormulation(Adjoint(*parts))
-        else:
-            formulation = Formulation(Equation(*parts))
-        try_coefficients(formulation.equation)
+        formulation = _formulation(problem, capture_problem(problem, dtype, rtol))
+        equation = formulation.equation
+        if fit_cutoff and any(f.law.diffused and f.rate_term.reads for f in equation.families):
+            timeline = Timeline.uniform(equation.horizon, equation.dtype)
+            every = equation.by_family(pilot(formulation, timeline, 0, None).rates)
+            rates = [
+                float(min(own[own > 0], default=family.law.mass) / family.law.mass)
+                for own, family in zip(every, equation.families, strict=True)
+            ]
+            return _formulation(problem, capture_problem(problem, dtype, rtol, rates))
         return formulation
 
 
-def survey_of(formulation: Formulation, seed: int, steps: int | None) -> Survey:
-    """Runs the pilot, and follows the coefficients through time at the states that it visits."""
+def _formulation(problem: Problem, captured: Captured) -> Formulation:
+    parts = captured, prove_structure(captured)
+    if isinstance(problem, Control):
+        formulation: Formulation = ControlFormulation(Adjoint(*parts))
+    else:
+        formulation = Formulation(Equation(*parts))
+    try_coefficients(formulation.equation)
+    return formulation
+
+
+def survey_of(formulation: Formulation, seed: int, steps: int | None, tails: bool = True) -> Survey:
+    """Runs the pilot, and follows the coefficients through time at the states that it visits.
+
+    `tails` says whether to look for rare events too.
+    """
     equation = formulation.equation
     timeline = Timeline.uniform(equation.horizon, equation.dtype)
     with runtime.computing():
@@ -64,4 +91,12 @@ def survey_of(formulation: Formulation, seed: int, steps: int | None) -> Survey:
             found = pilot(formulation, timeline, seed, steps)
         equation = equation.checked_on(found.states)
         stable, extremes = found.stable_steps, follows_extremes(equation)
-    return Survey(type(formulation)(equation), timeline, found.scales, stable, extremes, uneven)
+        formulation = type(formulation)(equation)
+        plain = Survey(formulation, timeline, found.scales, stable, extremes, uneven)
+        rare = find_tails(formulation, timeline, found, seed) if tails else None
+    if rare is None:
+        return plain
+    formulation = type(formulation)(rare.equation)
+    return dataclasses.replace(
+        plain, formulation=formulation, scales=rare.scales, tails=rare.tails, plain=plain
+    )

@@ -1,0 +1,61 @@
+"""How often the error bar holds on problems that are drawn at random."""
+
+import time
+from multiprocessing.pool import Pool
+from typing import NamedTuple
+
+import numpy as np
+
+import fbsde_keras as fk
+from experiments import families, pages
+
+LEAST_CONVERGED, LEAST_INSIDE, FARTHEST = 0.95, 0.93, 3.0
+
+
+class Outcome(NamedTuple):
+    """`bars` is how far off each component of Y0 is; it is empty if the solve didn't converge."""
+
+    bars: list[float]
+    seconds: float
+
+
+def measure(job: tuple[int, int, int]) -> Outcome:
+    (problem, rtol), start = families.draw(*job), time.perf_counter()
+    bars, remark = [], ""
+    try:
+        solution = fk.solve(problem, rtol, seed=job[2] + job[1], progress=False)
+        off = np.abs(solution.y0 - problem.reference.y0) / solution.y0_error
+        bars = off.tolist() * solution.converged
+        remark = " ".join([f"{off.max():.2f} bars off", *solution.limits])
+    except (fk.DivergenceError, ValueError) as error:
+        remark = repr(error)
+    seconds, name = time.perf_counter() - start, families.FAMILIES[job[0]].__name__
+    print(f"{name} {job[1]}, rtol {rtol:g}, {seconds:.0f} s: {remark}", flush=True)
+    return Outcome(bars, seconds)
+
+
+def report(pool: Pool, chosen: list[int], draws: int, seed: int) -> tuple[str, list[str]]:
+    """A table for so many draws from each chosen family, and the promises that they break."""
+    jobs = [(family, index, seed) for family in chosen for index in range(draws)]
+    # Neighbouring jobs have the same form, and so share their compiled programs.
+    outcomes = pool.map(measure, jobs, chunksize=max(1, draws // 2))
+    groups = {
+        f"`{families.FAMILIES[family].__name__}`": outcomes[place * draws : (place + 1) * draws]
+        for place, family in enumerate(chosen)
+    }
+    rows = []
+    for name, group in (groups | {f"All, from seed {seed}": outcomes}).items():
+        converged = [np.array(each.bars) for each in group if each.bars]
+        # A solve counts once, as the share of its components that lie inside their bars.
+        inside = sum((bars <= 1).mean() for bars in converged) / max(1, len(converged))
+        farthest = max((bars.max() for bars in converged), default=0)
+        seconds = [each.seconds for each in group]
+        counts = [f"{len(converged)}/{len(group)}", f"{inside:.1%}", f"{farthest:.1f}"]
+        rows.append([name, *counts, f"{np.median(seconds):.0f}", f"{max(seconds):.0f}"])
+    checks = {
+        "too few random problems converged": len(converged) < LEAST_CONVERGED * len(outcomes),
+        "the bars cover too few random problems": inside < LEAST_INSIDE,
+        "a random problem is over three bars off": farthest > FARTHEST,
+    }
+    header = ["Family", "Converged", "Inside the bar", "Most bars off", "Median s", "Longest s"]
+    return pages.table(header, rows), [what for what, failed in checks.items() if failed]

@@ -1,0 +1,202 @@
+"""What a problem with rare events needs before training: a proposal, and units to suit it."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fbsde_keras.errors import Array
+from fbsde_keras.formulation.plain import Formulation
+from fbsde_keras.networks.envelope import Tails
+from fbsde_keras.networks.scales import Scales
+from fbsde_keras.problem.equation import Equation
+from fbsde_keras.problem.marks import LEFT_OUT, Sources
+from fbsde_keras.runtime import finite
+from fbsde_keras.simulate.euler import Scheme
+from fbsde_keras.simulate.grid import Grid
+from fbsde_keras.simulate.noise import SCOUT
+from fbsde_keras.simulate.proposal import PIECES, Proposal
+from fbsde_keras.simulate.rollout import trace_paths
+from fbsde_keras.simulate.timeline import Timeline
+from fbsde_keras.train import scout
+from fbsde_keras.train.pilot import STEEP, Pilot, guessed_point, to_go, unit_of
+from fbsde_keras.train.scout import Sample
+
+MOST_PATHS, FEWEST_PATHS, MOST_NUMBERS = 4096, 256, 2**23
+ENVELOPE_STATES = 2**15
+LAST_STEPS = 24  # For the last pass, which must show the envelope close to the horizon too.
+REFITS = 2  # The first fit sees few important paths, and the second many.
+
+
+class Found(NamedTuple):
+    """The equation with R's basis reaching to the marks that matter, and what to train it with."""
+
+    equation: Equation
+    scales: Scales
+    tails: Tails
+
+
+def find_tails(
+    formulation: Formulation, timeline: Timeline, found: Pilot, seed: int
+) -> Found | None:
+    """None if ordinary paths see all that matters."""
+    equation, scales, grid = formulation.equation, found.scales, found.grid
+    if not (equation.m or equation.l):
+        return None
+    rare = equation.by_family(found.rates * equation.horizon < scout.RARE)
+    reverts = found.stable_steps >= STEEP
+    proposal = scout.wide_proposal(equation, scales, formulation.may_tilt, reverts)
+    with np.errstate(all="ignore"):
+        sample = _sample(equation, proposal, found, seed, 0)
+        heavy = formulation.may_tilt and sample.heavy
+        if not (heavy or any(each.any() for each in rare)):
+            return None
+        if heavy:  # Euler's step is poorest in the tails.
+            structure = equation.structure._replace(lognormal=True)
+            nodes = [family.nodes for family in equation.families]
+            equation = type(equation)(equation.problem, structure, nodes)
+        for turn in range(1, REFITS + 1):
+            proposal = scout.fitted_proposal(equation, sample, proposal, rare, heavy)
+            if turn == REFITS:
+                equation = _with_wider_bases(equation, proposal)
+                grid = timeline.grid(max(grid.steps, LAST_STEPS))
+                found = found._replace(grid=grid)
+            sample = _sample(equation, proposal, found, seed, turn)
+    scales = _scales(scales, sample, grid, found.rates)
+    left = 1 - timeline.elapsed(grid.nodes[:-1])[:, None, None]
+    unit = np.sqrt(left) * np.where(scales.y_std > 0, scales.y_std, np.inf)  # As the value block's.
+    t = np.repeat(grid.nodes[:-1], len(sample.weight))[:, None]
+    x, sizes = (v.reshape(len(t), -1) for v in (sample.x, sample.distance / unit))
+    kept = np.random.default_rng(0).permutation(len(t))[:ENVELOPE_STATES]
+    units = _r_units(equation, sample, found.rates)
+    tails = Tails(proposal, units, _beyond(equation, sample), t[kept], x[kept], sizes[kept])
+    return Found(equation, scales, tails)
+
+
+def _sample(equation: Equation, proposal: Proposal, found: Pilot, seed: int, turn: int) -> Sample:
+    """Paths that leave the finite numbers, far out as these go, count for nothing."""
+    grid, control = found.grid, found.scales.u_mean
+    steps, dt = grid.steps, np.diff(grid.nodes)
+    batch = int(np.clip(MOST_NUMBERS // (equation.breadth * steps), FEWEST_PATHS, MOST_PATHS))
+    paths = SCOUT + turn * batch + np.arange(batch)
+    # A rate that runs away on a far path is cut off, and is no fault of the problem.
+    most_jumps = 16 + int(4 * found.rates.sum() * dt.max())
+    scheme = Scheme(equation, seed, paths, grid.fixed(), proposal, most_jumps)
+    end = trace_paths(
+        scheme, lambda now, x: guessed_point(equation, now, x, equation.forward_reads, control)
+    )
+    x, increments, _ = end.records
+    reads = equation.driver_reads | equation.forward_reads
+    point = guessed_point(equation, scheme.moments(), x, reads, control)
+    to_come = to_go(equation, point, end, grid)
+    total = to_come[0]
+
+    def by_step(values: tf.Tensor) -> Array:
+        return values.numpy().reshape(steps, batch, *values.shape[1:])
+
+    z, r = equation.exposures(point, equation.jacobian(equation.terminal, x))
+    gains = sum(scheme.martingales(point._replace(z=z, r=r), increments))
+    unhedged = total - by_step(gains).sum(0, dtype=float)
+    pieces = ((grid.nodes[:-1] + dt / 2) * PIECES // equation.horizon)[:, None] == range(PIECES)
+    lengths = np.maximum(dt @ pieces, 1e-300)
+    brownian = np.einsum("sp,sbm->bpm", pieces / np.sqrt(lengths), by_step(increments.brownian))
+    weight = end.weight.numpy()[:, 0].astype(float)
+    sound = np.isfinite(np.column_stack([weight, total, unhedged, end.x])).all(1)
+    weight = weight[sound] / weight[sound].sum()
+
+    def median(values: Array) -> Array:
+        return np.quantile(values[sound], 0.5, 0, method="inverted_cdf", weights=weight)
+
+    def centred(values: Array) -> Array:
+        excess = values[sound] - median(values)
+        rounding = 64 * np.finfo(equation.dtype).eps * np.abs(total[sound])
+        return np.where(np.abs(excess) > rounding, excess, 0)
+
+    g = by_step(finite(equation.terminal(x))).astype(float)
+    onward = np.exp(np.cumsum(by_step(increments.log_ratio)[::-1], 0, float)[::-1])
+    return Sample(
+        weight,
+        median(total),
+        centred(total),
+        centred(unhedged),
+        brownian[sound],
+        [by_step(each.basis).sum(0, dtype=float)[sound] for each in increments.jumps],
+        [
+            np.reshape(clocks.rarest, (batch, -1))[sound]
+            if extra
+            else np.full((sound.sum(), 1), -1)
+            for clocks, extra in zip(end.clocks, proposal.extra, strict=True)
+        ],
+        by_step(x)[:, sound].astype(float),
+        g[:, sound],
+        (np.abs(to_come - g) * onward)[:, sound],
+    )
+
+
+def _with_wider_bases(equation: Equation, proposal: Proposal) -> Equation:
+    """With the knots of R's basis where the extra jumps' marks are."""
+    problem, every = equation.problem, []
+    for old, extra in zip(problem.sizes.sources, proposal.extra, strict=True):
+        new = old
+        if extra and len(old.law.atoms) > old.basis.size:
+            emphasis = old.law.jumping * extra.ratio.array
+            new = Sources(old.law, old.count, old.basis.size, equation.dtype, emphasis)
+        every.append(new if new.basis.size == old.basis.size else old)
+    problem = dataclasses.replace(problem, sizes=problem.sizes._replace(sources=tuple(every)))
+    return type(equation)(problem, equation.structure, [f.nodes for f in equation.families])
+
+
+def _r_units(equation: Equation, sample: Sample, rates: Array) -> list[Array]:
+    """For each family, how large R's coefficients may be: [stored rows, basis, sources].
+
+    A coefficient is the payoff's covariance with its basis function's sum, over the expected count.
+    """
+    counts = equation.by_family(rates * equation.horizon)
+    sizes, found = np.abs(sample.excess) * sample.weight[:, None], []
+    for sums, count in zip(sample.jumps, counts, strict=True):
+        pattern = "bl,bkl->kl" if equation.rows.separable else "bn,bkl->nkl"
+        bound = np.einsum(pattern, sizes, np.abs(sums)).reshape(-1, *sums.shape[1:])
+        found.append(np.divide(bound, count, out=np.zeros_like(bound), where=count > 0))
+    return found
+
+
+def _beyond(equation: Equation, sample: Sample) -> Array:
+    """What marks beyond a table's ends may add to Y0, [n]: as much as its last 2e-9 do."""
+    at_edge = np.zeros(len(sample.weight), bool)
+    for family, rarest in zip(equation.families, sample.rarest, strict=True):
+        law = family.law
+        if law.widths is not None:
+            tails = np.minimum(np.cumsum(law.weights), np.cumsum(law.weights[::-1])[::-1])
+            at_edge |= ((rarest >= 0) & (tails[rarest] < 2 * LEFT_OUT)).any(1)
+    return (sample.weight * at_edge) @ np.abs(sample.excess)
+
+
+def _scales(usual: Scales, sample: Sample, grid: Grid, rates: Array) -> Scales:
+    """Units for the bulk of the paths. The envelope and the inputs' asinh reach out from there."""
+
+    def bulk(values: Array) -> tuple[Array, Array]:
+        flat, weights = values.reshape(-1, values.shape[2]), np.tile(sample.weight, grid.steps)
+        low, middle, high = np.quantile(
+            flat, [0.1, 0.5, 0.9], 0, method="inverted_cdf", weights=weights
+        )
+        spread = (high - low) / 2.5  # A Gaussian's standard deviation.
+        return middle, np.where(spread > 1e-6 * np.abs(middle), spread, unit_of(flat))
+
+    (x_mean, x_std), (g_mean, g_std) = bulk(sample.x), bulk(sample.g)
+    size = sample.moment(sample.excess, 1)
+    y0 = sample.median + sample.weight @ sample.excess
+    # A driver can move Y far from g on every path.
+    y_std = np.maximum(size, np.abs(y0 - sample.g[0].mean(0)))
+    return usual._replace(
+        x_mean=x_mean,
+        x_std=x_std,
+        g_mean=g_mean,
+        g_std=g_std,
+        index_std=bulk(sample.x @ usual.slope.T)[1],
+        y0=y0,
+        level=y0,
+        y_std=y_std,
+        spread=size,
+        rates=rates,
+    )
