@@ -59,6 +59,12 @@ def audit(sampler: ValueSampler, ladder: Ladder, mapper: Mapper, harmless: Array
         firsts = range(AUDIT, AUDIT + ladder.paths, sampler.batch)
         values = mapper(lambda first: sampler(first, finest, sampler.equation.x0).value, firsts)
         found = from_variances(fine, np.concatenate(list(values)).var(0), 4)
+    if sampler.policy.tails:
+        # A few paths with large weights make up the variance, and say little about the functions.
+        batch = sampler(AUDIT, finest, sampler.equation.x0)
+        errors = np.abs(batch.value - np.median(batch.value, 0))
+        sizes = np.sqrt(batch.variation + errors**2)
+        found = found._replace(residual=errors.mean(0), martingale=sizes.mean(0))
     if not np.isfinite(found.bias + y_error).all():
         raise DivergenceError("The learned solution gave paths that were not finite.")
     return found

@@ -56,6 +56,7 @@ class _Sums(NamedTuple):
     Attributes:
         weight: How a change in Y here changes Y at the start, [B, stored rows, n].
         predicted: Y as the scheme has moved it since the value block was last read.
+        likelihood: The path's weight under importance sampling, [B, 1].
     """
 
     weight: Tensor
@@ -65,6 +66,7 @@ class _Sums(NamedTuple):
     curvature: Tensor
     tilt: Tensor
     variation: Tensor
+    likelihood: Tensor
 
 
 class ValueSampler:
@@ -73,6 +75,14 @@ class ValueSampler:
     Each step's miss, the value block's change less the scheme's, is carried back to the start
     by the linearised equation. The sum corrects the learned value, so that errors in Y, Z and R
     enter only at second order, and a simulated Y never gets the chance to run away.
+
+    With rare events, a rare error in the blocks can be far noisier than the payoff that they hedge.
+    So where a path's weight times the envelope passes a ceiling, Y is shrunk towards the payoff's
+    median, and Z and R towards zero. The equation is still linearised at the learned values, so
+    this changes the samples' variance and not their mean.
+
+    Attributes:
+        shrinks: Whether a ceiling has any effect. It can't where Y, Z or R do more than hedge.
     """
 
     def __init__(self, policy: Policy, seed: int, audited: bool) -> None:
@@ -85,6 +95,7 @@ class ValueSampler:
         self._weighted = self._grows or bool(policy.tails)
         # Otherwise the value block cancels from the sum of the misses.
         self.reads_value = self._weighted or bool(equation.forward_reads & equation.reads)
+        self.shrinks = bool(policy.tails) and equation.reads <= {"y"} and not equation.forward_reads
         self.program = Compiled(self._simulate, policy.data, policy.weights)
 
     def prepare(self, grid: Grid) -> Callable[[], Any]:
@@ -108,6 +119,7 @@ class ValueSampler:
         x: Array | None = None,
         span: tuple[int, int] | None = None,
         errors: tuple[Array, Array] | None = None,
+        ceiling: float = np.inf,
     ) -> tuple[Any, ...]:
         """For the steps in `span` from `x`, [d] or [B, d]; by default all, from x0 or its box.
 
@@ -120,9 +132,13 @@ class ValueSampler:
         ]
         starts = (np.zeros((self.batch, equation.d)) + (0 if x is None else x)).astype(grid.dtype)
         sizes = np.array(np.zeros((2, equation.n)) if errors is None else errors, grid.dtype)
-        return np.array([self.seed, first_path]), starts, sizes, *options, *grid.fed
+        tails = self.policy.tails
+        shrinking = np.append(ceiling, tails.median if tails else []).astype(grid.dtype)
+        return np.array([self.seed, first_path]), starts, sizes, shrinking, *options, *grid.fed
 
-    def _simulate(self, numbers: Tensor, x: Tensor, errors: Tensor, *scalars: Tensor) -> tuple:
+    def _simulate(
+        self, numbers: Tensor, x: Tensor, errors: Tensor, shrinking: Tensor, *scalars: Tensor
+    ) -> tuple:
         equation, policy, rows = self.equation, self.policy, self.equation.rows
         first, stop, from_start, wants_curvature, *grid = scalars
         paths = numbers[1] + np.arange(self.batch)
@@ -142,14 +158,22 @@ class ValueSampler:
 
         def observe(step: Step, sums: _Sums) -> _Sums:
             point, second_order, tilt, (sensitivity, slopes) = step.choice
-            weight, predicted, start, correction, curvature, energy, variation = sums
+            weight, predicted, start, correction, curvature, energy, variation, likelihood = sums
             dt, is_first = step.moment.dt, step.moment.index == first
+            y, driver = point.y, sensitivity.driver(point)
+            martingale = scheme.backward(point, step.increments, zero, dt, second_order)
+            if self.shrinks:
+                size = likelihood * policy.envelope(step.moment.t, point.x)
+                kept = tf.minimum(shrinking[0] / (size + 1e-30), 1)
+                lost = (1 - kept) * (y - shrinking[1:])
+                y, martingale = y - lost, martingale * kept
+                if slopes:
+                    driver -= rows.total(slopes.y * lost[:, None])
             if self.reads_value:
-                start = tf.where(is_first, point.y, start)
-                correction += at_start(weight, tf.where(is_first, zero, point.y - predicted))
-                predicted = point.y
-            driver = sensitivity.driver(point)
-            change = scheme.backward(point, step.increments, driver, dt, second_order)
+                start = tf.where(is_first, y, start)
+                correction += at_start(weight, tf.where(is_first, zero, y - predicted))
+                predicted = y
+            predicted += martingale - driver * dt
             if tilt is not None:
                 energy += tf.reduce_sum(tf.square(tilt), 1) * dt
             if self.audited:
@@ -160,16 +184,19 @@ class ValueSampler:
 
                 curvature = tf.cond(wants_curvature, added, lambda: sums.curvature)
             if policy.tails:
-                weight *= tf.exp(step.increments.log_ratio)[..., None]
+                ratio = tf.exp(step.increments.log_ratio)
+                weight, likelihood = weight * ratio[..., None], likelihood * ratio
             if slopes and self._grows:
                 weight = rows.product(weight, sensitivity.growth(slopes, step.increments, tilt))
-            variation += tf.square(at_start(weight, change + driver * dt))
+            variation += tf.square(at_start(weight, martingale))
             return _Sums(
-                weight, predicted + change, start, correction, curvature, energy, variation
+                weight, predicted, start, correction, curvature, energy, variation, likelihood
             )
 
         unit = rows.identity(self.batch, equation.dtype)
-        nothing = _Sums(unit, zero, zero, zero, tf.stack([zero] * 3), zero[:, 0], zero)
+        nothing = _Sums(
+            unit, zero, zero, zero, tf.stack([zero] * 3), zero[:, 0], zero, zero[:, :1] + 1
+        )
         x0 = tf.where(from_start, scheme.start().x, x)
         end = rollout(scheme, choose, observe, nothing, x0=x0, span=(first, stop))
         sums = end.state

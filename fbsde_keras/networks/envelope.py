@@ -20,7 +20,8 @@ from fbsde_keras.simulate.proposal import Proposal
 
 FLOOR = 0.05  # Of the size at the start. Below that, errors in Y no longer matter.
 WIDTH = 48  # Random hidden units. The envelope need only be right to a factor of two or three.
-RIDGE = 1e-5  # Keeps the fit from bending to single paths.
+MOST_ITERATIONS = 60
+RIDGE = 1e-6  # Keeps the fit from bending to single paths.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,17 +31,21 @@ class Tails:
     Attributes:
         proposal: The law that training and estimation draw paths from.
         r_units: For each family, the size of R's coefficients, [stored rows, basis, sources].
+        median: Of the payoff, [n].
         beyond: What the tables of marks leave out of Y0, [n].
         t, x: States on the proposal's paths, [S, 1] and [S, d].
         sizes: At each, a sample whose mean is the envelope there, [S, n].
+        weights: The paths' weights at those states, [S].
     """
 
     proposal: Proposal
     r_units: list[Array]
+    median: Array
     beyond: Array
     t: Array
     x: Array
     sizes: Array
+    weights: Array
 
 
 class Envelope(keras.layers.Layer):
@@ -56,32 +61,45 @@ class Envelope(keras.layers.Layer):
     def at(self, inputs: Tensor) -> Tensor:
         """[B, n], from the value block's inputs."""
         logarithm = self.block.apply(inputs, [kernel.value for kernel in self.block.kernels])
-        return tf.exp(tf.clip_by_value(logarithm, np.log(FLOOR), self.cap.value))
+        return FLOOR + tf.exp(tf.minimum(logarithm, self.cap.value))
 
-    def fit(self, inputs: Tensor, sizes: Array) -> None:
-        """Sets the last layer by gamma regression, which weighs relative errors at every size."""
+    def fit(self, inputs: Tensor, tails: Tails) -> None:
+        """Sets the last layer. `inputs` are those at the states in `tails`."""
         hidden = self.block.first_hidden(inputs).numpy().astype(float)
         features = np.column_stack([hidden, np.ones(len(hidden))])
-        last = np.column_stack([_gamma_regression(features, each + FLOOR) for each in sizes.T])
+        last = np.column_stack(
+            [_regression(features, each, tails.weights) for each in tails.sizes.T]
+        )
         self.block.kernels[-1].assign(last[None].astype(self.dtype))
-        self.cap.assign(np.log(sizes.max(0) + FLOOR).astype(self.dtype))
+        self.cap.assign(np.log(tails.sizes.max(0) + FLOOR).astype(self.dtype))
 
 
-def _gamma_regression(features: Array, sizes: Array) -> Array:
-    """The weights for which exp(features @ weights) is the mean of the sizes."""
-    count, unit = len(sizes), np.eye(features.shape[1])
+def _regression(features: Array, sizes: Array, weights: Array) -> Array:
+    """The coefficients for which exp(features @ coefficients) is the mean of the sizes.
 
-    def ratios(weights: Array) -> Array:
-        return np.exp(np.minimum(np.log(sizes) - features @ weights, 100))
+    The loss is a gamma regression's, which weighs relative errors equally at every size, plus a
+    weighted Poisson regression's, which punishes too large an envelope on paths that count.
+    """
+    count, unit, targets = len(sizes), np.eye(features.shape[1]), sizes + FLOOR
 
-    def loss(weights: Array) -> tuple[float, Array]:
-        each = ratios(weights)
-        value = (each + features @ weights).mean() + RIDGE * weights @ weights / 2
-        return value, features.T @ (1 - each) / count + RIDGE * weights
+    def fitted(coefficients: Array) -> tuple[Array, Array]:
+        """The envelope, and the part of it that is above the floor."""
+        above = np.exp(np.minimum(features @ coefficients, 100))
+        return FLOOR + above, above / (FLOOR + above)
 
-    def curvature(weights: Array) -> Array:
-        return (features.T * ratios(weights)) @ features / count + RIDGE * unit
+    def loss(coefficients: Array) -> tuple[float, Array]:
+        mean, share = fitted(coefficients)
+        terms = targets / mean + np.log(mean) + weights * (mean - targets * np.log(mean))
+        slopes = (1 - targets / mean) * (1 + weights * mean) * share
+        value = terms.mean() + RIDGE * coefficients @ coefficients / 2
+        return value, features.T @ slopes / count + RIDGE * coefficients
 
-    start = unit[-1] * np.log(sizes.mean())
-    options = {"gtol": 1e-3, "maxiter": 50}
-    return optimize.minimize(loss, start, (), "trust-exact", True, curvature, options=options).x
+    def curvature(coefficients: Array) -> Array:
+        mean, share = fitted(coefficients)
+        information = (np.maximum(targets / mean, 1) + weights * mean) * share**2
+        return (features.T * information) @ features / count + RIDGE * unit
+
+    options = {"gtol": 1e-3, "maxiter": MOST_ITERATIONS}
+    return optimize.minimize(
+        loss, 0 * unit[0], (), "trust-exact", True, curvature, options=options
+    ).x

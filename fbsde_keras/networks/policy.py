@@ -132,7 +132,7 @@ class Policy(Functions):
         if self._envelope and self.tails:
             t, x = (tf.constant(each, self.dtype) for each in (self.tails.t, self.tails.x))
             inputs = self._features(t, x, None, self.scales).value_inputs
-            self._envelope.fit(inputs, self.tails.sizes)
+            self._envelope.fit(inputs, self.tails)
 
     def envelope(self, t: Tensor, x: Tensor, groups: int | None = 1) -> Tensor:
         """Y's local size over that at the start, [B, n]. Without rare events it is 1."""

@@ -19,7 +19,7 @@ from fbsde_keras.runtime import Tensor
 
 MOST_NODES = 12  # Each costs one evaluation of the size in every step.
 FEW_NODES = 4  # If this many fit every state that was tried, they most likely fit all.
-HEAVIEST_TAIL = 0.05  # The share of a moment that may come from jumps rarer than 1 in 10^8.
+HEAVIEST_TAIL = 0.05  # The share of a moment that may come from a table's outermost atoms.
 MOST_AT_ONCE = 2**22  # Numbers in one evaluation of the size over the law's atoms.
 Evaluate = Callable[..., Tensor]  # `Equation.evaluate`.
 
@@ -165,7 +165,9 @@ class Family:
         parts = [flat(size) * a for size, a in zip(self.node_sizes(point), shares, strict=True)]
         exact = flat(self.size(point, tf.constant(w, dtype)))
         typical = (np.abs(exact) + sum(map(np.abs, parts))).max(1)
-        miss = np.nan_to_num(np.abs(exact - sum(parts)).max(1) / (typical + typical.mean()))
+        miss = np.nan_to_num(
+            np.abs(exact - sum(parts)).max(1) / (typical + typical.mean() + 1e-300)
+        )
         # Well above rounding, which the interpolation magnifies.
         failing = (miss > 1e4 * np.finfo(dtype.as_numpy_dtype).eps).sum()
         return np.argsort(-miss)[:failing]
@@ -182,12 +184,30 @@ def fit_nodes(
     if len(law.atoms) == 1:
         return Nodes(law.atoms, np.ones((1, 1)), np.ones((1, 1)))
     states = states._replace(**{field: None for field in "zr" if field not in size.reads})
-    curves = [_curves(size, sources, evaluate, states, i) for i in range(states.x.shape[0])]
-    if earlier is None:
-        _check_moments(size.name, law, curves[0], at_start=True)
-    curves = [curve for curve in curves if np.isfinite(curve).all()]
-    every = np.concatenate(curves + ([earlier.curves] if earlier else []))
-    _check_moments(size.name, law, every, at_start=False)
+
+    def over(table: Law) -> list[Array]:
+        rows = range(states.x.shape[0])
+        return [_curves(size, table.atoms, sources.count, evaluate, states, i) for i in rows]
+
+    curves = over(law)
+    if earlier is None and np.isnan(curves[0]).any():
+        mark = law.atoms[np.isnan(curves[0]).any(0)]
+        raise ValueError(
+            f"{size.name} must have a finite mean, but at x0 it is not finite for marks such as "
+            f"w = {mark[np.abs(mark).argmin()]:g}."
+        )
+    sound = [i for i, curve in enumerate(curves) if np.isfinite(curve).all()]
+    checked = [0] * (earlier is None) + sound
+    moment = _missing_moment(law, [curves[i] for i in checked])
+    if moment and (farther := law.farther()):
+        longer = over(farther)
+        moment = _missing_moment(farther, [longer[i] for i in checked]) and moment
+    if moment:
+        raise ValueError(
+            f"{size.name} has no finite {moment} under its marks, or one that rests on jumps too "
+            "rare to tabulate. Use lighter tails, or bound the size."
+        )
+    every = np.concatenate([curves[i] for i in sound] + ([earlier.curves] if earlier else []))
     root = np.sqrt(law.weights)
     norms = np.linalg.norm(every * root, axis=1)
     samples = every[norms > 0] / norms[norms > 0, None] if norms.any() else every[:1] + 1
@@ -199,34 +219,27 @@ def fit_nodes(
 
 
 def _curves(
-    size: Coefficient, sources: Sources, evaluate: Evaluate, states: Point, index: int
+    size: Coefficient, atoms: Array, count: int, evaluate: Evaluate, states: Point, index: int
 ) -> Array:
     """Two random mixtures of the size's entries at one state, over all atoms: [2, atoms]."""
-    atoms, entries = sources.law.atoms, int(np.prod(size.shape))
+    entries = int(np.prod(size.shape))
     mixing = np.random.RandomState(index).normal(size=(entries, 2))
     fields = (field for field in tf.nest.flatten(states) if field is not None)
     widest = max(entries, *(int(np.prod(field.shape[1:])) for field in fields))
     parts = []
     for marks in np.array_split(atoms, min(len(atoms), 1 + len(atoms) * widest // MOST_AT_ONCE)):
         point = states.map(functools.partial(tf.gather, indices=np.full(len(marks), index)))
-        w = tf.constant(np.repeat(marks[:, None], sources.count, 1), states.x.dtype)
+        w = tf.constant(np.repeat(marks[:, None], count, 1), states.x.dtype)
         values = evaluate(size, point, w).numpy().reshape(-1, entries)
         with np.errstate(invalid="ignore"):
             parts.append(np.broadcast_to(values @ mixing, (len(marks), 2)))
     return np.concatenate(parts).T
 
 
-def _check_moments(name: str, law: Law, curves: Array, at_start: bool) -> None:
-    if np.isnan(curves).any() and at_start:
-        mark = law.atoms[np.isnan(curves).any(0)]
-        raise ValueError(
-            f"{name} must have a finite mean, but at x0 it is not finite for marks such as "
-            f"w = {mark[np.abs(mark).argmin()]:g}."
-        )
+def _missing_moment(law: Law, curves: list[Array]) -> str:
+    """The first moment of the size that the table can't give, if any."""
     for power, moment in ((1, "mean"), (2, "variance")):
-        for curve in np.abs(curves) ** power:
-            if np.isinf(curve).any() or law.tail_share(curve) > HEAVIEST_TAIL:
-                raise ValueError(
-                    f"{name} has no finite {moment} under its marks, or one that rests on "
-                    "jumps rarer than 1 in 10^8. Use lighter tails, or bound the size."
-                )
+        for curve in (each for pair in curves for each in np.abs(pair) ** power):
+            if not np.isfinite(curve).all() or law.tail_share(curve) > HEAVIEST_TAIL:
+                return moment
+    return ""

@@ -3,8 +3,10 @@
 One table feeds the sampler, the compensator and the basis, so they agree exactly.
 """
 
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,12 @@ from scipy import special
 
 from fbsde_keras.data import Data
 from fbsde_keras.errors import Array, brief
+from fbsde_keras.problem.knots import usual_knots
 
 ATOMS = 4096
-WIDEST_SCORE, LEFT_OUT = 6.0, 1e-9  # A table ends at this normal score, which leaves out so much.
+# A table ends at this normal score, and leaves out tails of probability 1e-9; or where those matter
+# at the second, and leaves out 6e-16.
+WIDEST_SCORE, FARTHEST_SCORE = 6.0, 8.0
 LONGEST_LATTICE = 2**16
 INTEGRATION_CELLS = 128
 
@@ -33,6 +38,8 @@ class Law:
             the whole cell, so a payoff with a step in the mark is not misplaced.
         duration: The horizon times the rate for which the distortion holds.
         breaks: Marks at which a function given to `s.integrate` has a step or a kink.
+        left_out: The probability of each tail that the table may lack.
+        farther: For a continuous law, makes a table that reaches farther, or None if SciPy can't.
     """
 
     atoms: Array
@@ -43,6 +50,8 @@ class Law:
     widths: Array | None = None
     duration: float = 0.0
     breaks: tuple[float, ...] = ()
+    left_out: float = 1e-9
+    farther: Callable[[], "Law | None"] = dataclasses.field(default=lambda: None)
 
     @functools.cached_property
     def jumping(self) -> Array:
@@ -94,11 +103,16 @@ class Law:
         nodes = np.concatenate([mean + shift - reach, mean + shift + reach])
         return nodes, np.concatenate([mass * (1 + lean), mass * (1 - lean)]) / 2
 
-    def tail_share(self, values: Array) -> float:
-        """The part of the mean of non-negative `values` [atoms] that the farthest tails give."""
+    @functools.cached_property
+    def outermost(self) -> Array:
+        """Which atoms are the last before tails that were left out: ten times their probability."""
         below, above = np.cumsum(self.weights), np.cumsum(self.weights[::-1])[::-1]
+        return np.minimum(below, above) < 10 * self.left_out
+
+    def tail_share(self, values: Array) -> float:
+        """The part of the mean of non-negative `values` [atoms] that the outermost atoms give."""
         parts = values * self.weights
-        return float(parts[np.minimum(below, above) < 1e-8].sum() / max(parts.sum(), 1e-300))
+        return float(parts[self.outermost].sum() / max(parts.sum(), 1e-300))
 
 
 UNMARKED = Law(np.ones(1), np.ones(1))
@@ -124,20 +138,30 @@ def check_distribution(marks: Any) -> None:
         raise ValueError("marks has invalid parameters, such as a NaN or a negative scale.")
 
 
-def tabulate(marks: Any) -> Law:
+def tabulate(marks: Any, score: float = WIDEST_SCORE) -> Law:
     """The table of a SciPy distribution, frozen or new-style."""
-    atoms, weights, widths = _atoms(marks)
+    atoms, weights, widths = _atoms(marks, score)
     if not (np.isfinite(atoms).all() and abs(weights.sum() - 1) < 1e-6):
         raise ValueError(f"marks must have finite quantiles; got {brief(marks)}.")
     atoms, first, place = np.unique(atoms[weights > 0], return_index=True, return_inverse=True)
     weights, widths = np.bincount(place, weights[weights > 0]), widths[weights > 0][first]
-    return Law(atoms, weights / weights.sum(), widths=widths if widths.any() else None)
+    law = Law(atoms, weights / weights.sum(), left_out=float(special.ndtr(-score)))
+    if not widths.any():
+        return law
+
+    @functools.cache
+    def farther() -> Law | None:
+        with contextlib.suppress(ValueError, RuntimeError):
+            return tabulate(marks, FARTHEST_SCORE) if score < FARTHEST_SCORE else None
+        return None
+
+    return dataclasses.replace(law, widths=widths, farther=farther)
 
 
-def _atoms(marks: Any) -> tuple[Array, Array, Array]:
+def _atoms(marks: Any, score: float) -> tuple[Array, Array, Array]:
     """With their weights and widths."""
     if hasattr(marks, "components"):
-        parts = [_atoms(component) for component in marks.components]
+        parts = [_atoms(component, score) for component in marks.components]
         atoms, weights, widths = zip(*parts, strict=True)
         weights = tuple(share * each for share, each in zip(marks.weights, weights, strict=True))
         return np.concatenate(atoms), np.concatenate(weights), np.concatenate(widths)
@@ -156,7 +180,7 @@ def _atoms(marks: Any) -> tuple[Array, Array, Array]:
             )
         kept = weights > 1e-14
         return lattice[kept], weights[kept], np.zeros(kept.sum())
-    edges = np.linspace(-WIDEST_SCORE, 0, ATOMS // 2 + 1)
+    edges = np.linspace(-score, 0, ATOMS // 2 + 1)
     tails = special.ndtr((edges[:-1] + edges[1:]) / 2)
     weights = np.diff(special.ndtr(edges))
     sides = np.array([lower(tails), upper(tails)], float)
@@ -176,9 +200,14 @@ class Basis:
         table: The functions at the law's atoms, [atoms, size].
     """
 
-    def __init__(self, law: Law, size: int, emphasis: Array | None = None) -> None:
-        """`emphasis` is a second law on the atoms, which the knots then follow."""
-        knots = law.atoms if len(law.atoms) <= size else _knots(law, size, emphasis)
+    def __init__(self, law: Law, size: int, knots: Array | None = None) -> None:
+        if len(law.atoms) <= size:
+            knots = law.atoms
+        elif knots is None:
+            # Most of a Levy measure's mass is tiny jumps, so there the knots follow the variance.
+            knots = usual_knots(
+                law.atoms, law.weights * law.atoms ** (2 * bool(law.diffused)), size
+            )
         span = knots[-1] - knots[0] or 1.0
         # Linear for a while past the outer knots, then flat, so heavy tails stay bounded.
         self.ends = np.array([knots[0] - span, knots[-1] + span])
@@ -208,9 +237,9 @@ class Sources:
     """
 
     def __init__(
-        self, law: Law, count: int, basis_size: int, dtype: str, emphasis: Array | None = None
+        self, law: Law, count: int, basis_size: int, dtype: str, knots: Array | None = None
     ) -> None:
-        self.law, self.count, self.basis = law, count, Basis(law, basis_size, emphasis)
+        self.law, self.count, self.basis = law, count, Basis(law, basis_size, knots)
         basis, (nodes, weights) = self.basis, law.rule
         self.mass, self.ends = Data(law.mass, dtype), Data(basis.ends[:, None], dtype)
         self.corners, self.mixing = Data(basis.corners[:, None], dtype), Data(basis.mixing, dtype)
@@ -230,16 +259,6 @@ class Sources:
             {self.rule_nodes: nodes, self.rule_weights: part, self.rule_basis: self.basis(nodes)}
             for nodes, part in ((atoms[k::count], weights[k::count]) for k in range(count))
         ]
-
-
-def _knots(law: Law, size: int, emphasis: Array | None) -> Array:
-    # Most of a Levy measure's mass is tiny jumps, so there the knots follow the variance.
-    weights = law.weights * law.atoms**2 if law.diffused else law.weights
-    levels = special.ndtr(np.linspace(-2.2, 2.2, size)) * weights.sum()
-    if emphasis is not None:
-        weights, levels = emphasis / emphasis.sum(), np.linspace(0.05, 0.95, size)
-    knots = np.unique(law.atoms[np.searchsorted(np.cumsum(weights), levels)])
-    return knots if len(knots) > 1 else law.atoms[[0, -1]]
 
 
 def alias_table(weights: Array) -> tuple[Array, Array]:

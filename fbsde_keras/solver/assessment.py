@@ -15,6 +15,7 @@ from fbsde_keras.runtime import finite
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.formulation.plain import Review
+from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.noise import ESTIMATE, SCORE
 from fbsde_keras.solver.answer import Verdict
 from fbsde_keras.solver.decisions import SMALL_BIAS, Findings, Progress
@@ -22,12 +23,13 @@ from fbsde_keras.solver.settings import Settings
 from fbsde_keras.train.deep_fbsde import DeepFBSDE
 
 COARSEST = 8  # Steps to the horizon. On fewer, the step's bias isn't yet proportional to it.
-LARGEST_VALUE_ERROR = 0.25  # Of Y's spread. Past it, second-order effects no longer bound the bias.
+LARGEST_VALUE_ERROR = 0.1  # Of Y's spread. Most problems end at a hundredth or less.
 LARGEST_EXPOSURE_ERROR = 0.3  # For Z and R together, in relative L2.
 # Of Y's size, the bias that the training grid may leave in Y, and so in an exposure profile. Far in
 # a tail the bias is much larger beside Y0, which is itself tiny beside Y where the payoff is.
 GRID_BIAS, GRID_BIAS_IN_TAILS = 0.005, 0.1
 UNSEEN_CHANCE = 1e-9  # The wide pilot would have met an event that is likelier than this.
+CEILINGS = (20.0, 2.0, 0.0)  # For `ValueSampler`, from hedging nearly always to never.
 GRID_VARIANCE = 1.5  # A variance that falls this much on twice the steps calls for a finer grid.
 FEWEST_SURFACE_PATHS = 2**15  # About a thousand for each unit that the fit over a box weighs.
 
@@ -53,13 +55,23 @@ class Assessor:
         """A first estimate, with the audit and the formulation's checks."""
         model, equation, settings = self.model, self.model.equation, self.settings
         base = max(model.timeline.steps_for(COARSEST), model.steps // 2, self.stable_steps)
-        y0 = self._estimator(
-            lambda first, grid: self.sampler(first, grid, equation.x0).value,
-            self.sampler.batch,
-            ESTIMATE,
-            min(FINEST_BASE, base),
-            model.policy.scales.spread.numpy().astype(float),
-        )
+        spread = model.policy.scales.spread.numpy().astype(float)
+
+        def estimator(ceiling: float) -> Estimator:
+            def sample(first: int, grid: Grid) -> Array:
+                return self.sampler(first, grid, equation.x0, ceiling=ceiling).value
+
+            return self._estimator(
+                sample, self.sampler.batch, ESTIMATE, min(FINEST_BASE, base), spread
+            )
+
+        rivals = [
+            estimator(ceiling) for ceiling in (CEILINGS if self.sampler.shrinks else [np.inf])
+        ]
+        print("CEIL", [int(e.paths_needed(rivals[0].tolerance)) for e in rivals]) if os.environ.get(
+            "AUD"
+        ) and len(rivals) > 1 else 0
+        y0 = min(rivals, key=lambda each: each.paths_needed(rivals[0].tolerance))
         size = np.abs(y0.estimate.value)
         model.policy.set_y0(y0.estimate.value)
         audited = audit(self.sampler, y0.ladder, self.mapper, SMALL_BIAS * settings.rtol * size)
@@ -83,7 +95,8 @@ class Assessor:
         visible = gap > np.maximum(audited.y_error, 3 * y0.ladder.value_noise)
         noise = 3 * np.sqrt(2 * variances[[MIDDLE, FINE]].sum(0) / y0.ladder.paths)
         size = np.maximum(np.abs(means[VALUE]), self.model.policy.scales.y_std.numpy())
-        allowed = GRID_BIAS_IN_TAILS if self.model.policy.tails else GRID_BIAS
+        allowed = GRID_BIAS_IN_TAILS if equation.structure.lognormal else GRID_BIAS
+        allowed = max(allowed, self.settings.rtol)
         # A sample's Jacobian takes a pass for each row of Z, and samples run on two cores.
         passes = 1 + equation.rows.stored * bool(equation.reads)
         return Findings(
@@ -95,7 +108,7 @@ class Assessor:
                 (visible | (variances[MIDDLE] > GRID_VARIANCE * variances[FINE])).any()
             ),
             steep=audited.tilt > 1,
-            too_coarse=bool((gap > allowed * size + noise).any()),
+            coarseness=float(np.max((gap - noise) / np.where(size > 0, allowed * size, np.inf))),
         )
 
     def conclude(self, assessment: "Assessment") -> Verdict:
@@ -149,7 +162,7 @@ class Assessor:
         return {
             ROUNDING: rounding,
             "the cut-off of small jumps. Give from_levy a smaller cutoff": cut_off,
-            "marks rarer than 1 in 10^9. Give those a Jumps of their own, with a lower rate": (
+            "marks too rare to tabulate. Give those a Jumps of their own, with a lower rate": (
                 tails.beyond if tails else 0 * size
             ),
             "the quadrature of s.integrate. Smooth its function": quadrature_error(

@@ -34,7 +34,7 @@ class Findings(NamedTuple):
         most_paths: The budget for the estimate.
         path_cost: Of one sample, in steps of one path.
         grid_matters: Whether the training grid accounts for much of the error or the noise.
-        too_coarse: Whether it leaves a bias in Y, Z and R that a finer one should remove.
+        coarseness: The bias that it leaves in Y, over what is allowed.
         steep: Whether the driver's slope in Z leads far from where training paths go.
     """
 
@@ -44,7 +44,7 @@ class Findings(NamedTuple):
     path_cost: float
     grid_matters: bool
     steep: bool
-    too_coarse: bool = False
+    coarseness: float = 0.0
 
 
 def stalled_rounds(course: Sequence[float]) -> int:
@@ -65,13 +65,14 @@ def next_round(
     bias, paths = found.progress
     biased = found.failed or bias > SMALL_BIAS
     stalls = stalled_rounds([p.bias if biased else p.paths for p in (*earlier, found.progress)])
-    longer = plan.longer(settings, found.grid_matters or found.too_coarse, stalls >= 1, found.steep)
+    finer = 4 if found.coarseness > 2 else 2 if found.coarseness > 1 or found.grid_matters else 1
+    longer = plan.longer(settings, finer, wider=stalls >= 1, stabilised=found.steep)
     # Whatever would make `solve` advise more iterations gets all that there are.
     needed = found.failed or (biased and not (stalls >= 1 and bias < TOLERABLE_BIAS))
     next_training = TRAINING_COST * 2 * plan.iterations * plan.steps * plan.batch
     in_reach = paths < OUT_OF_REACH * found.most_paths
     cheaper = not (biased or stalls) and in_reach and paths * found.path_cost > next_training
-    useful = cheaper or (found.too_coarse and longer.steps > plan.steps)
+    useful = cheaper or (found.coarseness > 1 and longer.steps > plan.steps)
     if left <= 0 or not (needed or (useful and left >= plan.iterations / 2)):
         return None
     # No stub of a round is left over, and a short one only nudges what has settled.

@@ -87,10 +87,10 @@ class Plan:
         width, rate = MATRIX_BLOCKS if matrix else VECTOR_BLOCKS
         return cls(steps, max(FEWEST_PATHS, batch), iterations, width, rate, most_states)
 
-    def longer(self, settings: Settings, finer: bool, wider: bool, stabilised: bool) -> "Plan":
-        """The round after one that fell short."""
+    def longer(self, settings: Settings, finer: int, wider: bool, stabilised: bool) -> "Plan":
+        """The round after one that fell short, with up to `finer` times the steps."""
         return dataclasses.replace(
-            self._finer(settings) if finer else self,
+            self._finer(settings, finer),
             iterations=self.iterations * 2,
             width=min(WIDEST, self.width * 2) if wider else self.width,
             rate=self.rate * COOLING,
@@ -100,15 +100,15 @@ class Plan:
     def safer(self, settings: Settings) -> "Plan":
         """The round to try after one that blew up."""
         return dataclasses.replace(
-            self._finer(settings),
+            self._finer(settings, 2),
             iterations=max(self.iterations, FEWEST_AFTER_BLOW_UP),
             rate=self.rate / 2,
             stabilised=True,
         )
 
-    def _finer(self, settings: Settings) -> "Plan":
-        """Twice the steps, if the user and the limits allow, and then fewer paths."""
-        steps = min(2 * self.steps, FINEST_TRAINING)
+    def _finer(self, settings: Settings, factor: int) -> "Plan":
+        """More steps, if the user and the limits allow, and then fewer paths."""
+        steps = min(factor * self.steps, FINEST_TRAINING)
         halved = max(min(self.batch, 2 * USUAL_FEWEST_PATHS), self.batch // 2)
         batch = min(halved, self.most_states // steps)
         if settings.steps or steps <= self.steps or batch < FEWEST_PATHS:

@@ -42,6 +42,7 @@ class Sample(NamedTuple):
         rarest: For each family, the atom of each source's rarest jump or -1, [B, sources].
         x, g: On all steps, [steps, B, .].
         distance: On all steps, from g to the payoff that is left, weighted from there on.
+        weight_so_far: On all steps, [steps, B, 1].
     """
 
     weight: Array
@@ -54,6 +55,7 @@ class Sample(NamedTuple):
     x: Array
     g: Array
     distance: Array
+    weight_so_far: Array
 
     def moment(self, values: Array, power: int) -> Array:
         return self.weight @ np.abs(values) ** power

@@ -10,8 +10,10 @@ from fbsde_keras.errors import Array
 from fbsde_keras.formulation.plain import Formulation
 from fbsde_keras.networks.envelope import Tails
 from fbsde_keras.networks.scales import Scales
+from fbsde_keras.problem.captured import Captured
 from fbsde_keras.problem.equation import Equation
-from fbsde_keras.problem.marks import LEFT_OUT, Sources
+from fbsde_keras.problem.knots import fitted_knots, misfit, usual_knots
+from fbsde_keras.problem.marks import Sources
 from fbsde_keras.runtime import finite
 from fbsde_keras.simulate.euler import Scheme
 from fbsde_keras.simulate.grid import Grid
@@ -24,8 +26,10 @@ from fbsde_keras.train.pilot import STEEP, Pilot, guessed_point, to_go, unit_of
 from fbsde_keras.train.scout import Sample
 
 MOST_PATHS, FEWEST_PATHS, MOST_NUMBERS = 4096, 256, 2**23
-ENVELOPE_STATES = 2**15
+ENVELOPE_STATES = 2**14
 LAST_STEPS = 24  # For the last pass, which must show the envelope close to the horizon too.
+POOR_FIT = 0.1  # Of a size in R's usual basis, in relative L2. R would be about as far off.
+NEGLIGIBLE = 1e-5  # Of the payoff's size, from the outermost marks.
 REFITS = 2  # The first fit sees few important paths, and the second many.
 
 
@@ -50,27 +54,35 @@ def find_tails(
     with np.errstate(all="ignore"):
         sample = _sample(equation, proposal, found, seed, 0)
         heavy = formulation.may_tilt and sample.heavy
-        if not (heavy or any(each.any() for each in rare)):
+        unfit = any(
+            misfit(f.basis.table, f.law.weights, f.nodes.curves) > POOR_FIT
+            for f in equation.families
+        )
+        if not (heavy or unfit or any(each.any() for each in rare)):
             return None
-        if heavy:  # Euler's step is poorest in the tails.
-            structure = equation.structure._replace(lognormal=True)
-            nodes = [family.nodes for family in equation.families]
-            equation = type(equation)(equation.problem, structure, nodes)
+        # Euler's step is poorest in the tails.
+        structure = equation.structure._replace(lognormal=heavy)
+        equation = type(equation)(equation.problem, structure, [f.nodes for f in equation.families])
+        if (_beyond(equation, sample) > NEGLIGIBLE * sample.moment(sample.excess, 1)).any():
+            equation = _with_longer_tables(equation).checked_on(found.states)
+            proposal = scout.wide_proposal(equation, scales, formulation.may_tilt, reverts)
+            sample = _sample(equation, proposal, found, seed, 0)
         for turn in range(1, REFITS + 1):
-            proposal = scout.fitted_proposal(equation, sample, proposal, rare, heavy)
+            proposal = scout.fitted_proposal(equation, sample, proposal, rare, heavy or unfit)
             if turn == REFITS:
-                equation = _with_wider_bases(equation, proposal)
+                equation = _with_fitted_bases(equation, proposal)
                 grid = timeline.grid(max(grid.steps, LAST_STEPS))
                 found = found._replace(grid=grid)
             sample = _sample(equation, proposal, found, seed, turn)
-    scales = _scales(scales, sample, grid, found.rates)
+    scales = _scales(equation, scales, sample, grid, found.rates)
     left = 1 - timeline.elapsed(grid.nodes[:-1])[:, None, None]
     unit = np.sqrt(left) * np.where(scales.y_std > 0, scales.y_std, np.inf)  # As the value block's.
     t = np.repeat(grid.nodes[:-1], len(sample.weight))[:, None]
     x, sizes = (v.reshape(len(t), -1) for v in (sample.x, sample.distance / unit))
     kept = np.random.default_rng(0).permutation(len(t))[:ENVELOPE_STATES]
     units = _r_units(equation, sample, found.rates)
-    tails = Tails(proposal, units, _beyond(equation, sample), t[kept], x[kept], sizes[kept])
+    states = (v[kept] for v in (t, x, sizes, sample.weight_so_far.ravel()))
+    tails = Tails(proposal, units, sample.median, _beyond(equation, sample), *states)
     return Found(equation, scales, tails)
 
 
@@ -114,7 +126,9 @@ def _sample(equation: Equation, proposal: Proposal, found: Pilot, seed: int, tur
         return np.where(np.abs(excess) > rounding, excess, 0)
 
     g = by_step(finite(equation.terminal(x))).astype(float)
-    onward = np.exp(np.cumsum(by_step(increments.log_ratio)[::-1], 0, float)[::-1])
+    log_ratio = by_step(increments.log_ratio).astype(float)
+    before = np.cumsum(log_ratio, 0) - log_ratio
+    onward = np.exp(log_ratio.sum(0) - before)
     return Sample(
         weight,
         median(total),
@@ -131,20 +145,42 @@ def _sample(equation: Equation, proposal: Proposal, found: Pilot, seed: int, tur
         by_step(x)[:, sound].astype(float),
         g[:, sound],
         (np.abs(to_come - g) * onward)[:, sound],
+        np.exp(before[:, sound]),
     )
 
 
-def _with_wider_bases(equation: Equation, proposal: Proposal) -> Equation:
-    """With the knots of R's basis where the extra jumps' marks are."""
-    problem, every = equation.problem, []
-    for old, extra in zip(problem.sizes.sources, proposal.extra, strict=True):
-        new = old
-        if extra and len(old.law.atoms) > old.basis.size:
-            emphasis = old.law.jumping * extra.ratio.array
-            new = Sources(old.law, old.count, old.basis.size, equation.dtype, emphasis)
-        every.append(new if new.basis.size == old.basis.size else old)
-    problem = dataclasses.replace(problem, sizes=problem.sizes._replace(sources=tuple(every)))
-    return type(equation)(problem, equation.structure, [f.nodes for f in equation.families])
+def _with_longer_tables(equation: Equation) -> Equation:
+    """With laws of marks that reach farther into their tails."""
+    every = []
+    for old in equation.problem.sizes.sources:
+        law = dataclasses.replace(old.law.farther() or old.law, breaks=old.law.breaks)
+        every.append(Sources(law, old.count, old.basis.size, equation.dtype))
+    return type(equation)(_with_sources(equation.problem, every), equation.structure)
+
+
+def _with_fitted_bases(equation: Equation, proposal: Proposal) -> Equation:
+    """With the knots of R's basis where the extra jumps' marks are, and where the size bends."""
+    every = []
+    for family, extra in zip(equation.families, proposal.extra, strict=True):
+        law, size, knots = family.law, family.basis.size, None
+        if len(law.atoms) > size > 2 and not law.diffused:
+            weights = law.weights * (extra.ratio.array if extra else 1)
+            knots = usual_knots(law.atoms, weights, size)
+            knots = fitted_knots(law.atoms, weights, knots, family.nodes.curves)
+        every.append(Sources(law, family.sources, size, equation.dtype, knots))
+    nodes = [family.nodes for family in equation.families]
+    return type(equation)(_with_sources(equation.problem, every), equation.structure, nodes)
+
+
+def _with_sources(problem: Captured, every: list[Sources]) -> Captured:
+    """Each family takes its new sources, if they have the shapes that its graphs were traced for."""
+
+    def shapes(sources: Sources) -> list[tuple]:
+        return [each.array.shape for each in sources.data]
+
+    pairs = zip(every, problem.sizes.sources, strict=True)
+    kept = tuple(new if shapes(new) == shapes(old) else old for new, old in pairs)
+    return dataclasses.replace(problem, sizes=problem.sizes._replace(sources=kept))
 
 
 def _r_units(equation: Equation, sample: Sample, rates: Array) -> list[Array]:
@@ -162,17 +198,16 @@ def _r_units(equation: Equation, sample: Sample, rates: Array) -> list[Array]:
 
 
 def _beyond(equation: Equation, sample: Sample) -> Array:
-    """What marks beyond a table's ends may add to Y0, [n]: as much as its last 2e-9 do."""
+    """What marks beyond a table's ends may add to Y0, [n]: at most what its outermost do."""
     at_edge = np.zeros(len(sample.weight), bool)
     for family, rarest in zip(equation.families, sample.rarest, strict=True):
         law = family.law
         if law.widths is not None:
-            tails = np.minimum(np.cumsum(law.weights), np.cumsum(law.weights[::-1])[::-1])
-            at_edge |= ((rarest >= 0) & (tails[rarest] < 2 * LEFT_OUT)).any(1)
+            at_edge |= ((rarest >= 0) & law.outermost[rarest]).any(1)
     return (sample.weight * at_edge) @ np.abs(sample.excess)
 
 
-def _scales(usual: Scales, sample: Sample, grid: Grid, rates: Array) -> Scales:
+def _scales(equation: Equation, usual: Scales, sample: Sample, grid: Grid, rates: Array) -> Scales:
     """Units for the bulk of the paths. The envelope and the inputs' asinh reach out from there."""
 
     def bulk(values: Array) -> tuple[Array, Array]:
@@ -184,6 +219,8 @@ def _scales(usual: Scales, sample: Sample, grid: Grid, rates: Array) -> Scales:
         return middle, np.where(spread > 1e-6 * np.abs(middle), spread, unit_of(flat))
 
     (x_mean, x_std), (g_mean, g_std) = bulk(sample.x), bulk(sample.g)
+    last = tf.constant(sample.x[-1], equation.dtype)
+    slope = np.tensordot(sample.weight, equation.jacobian(equation.terminal, last), 1)
     size = sample.moment(sample.excess, 1)
     y0 = sample.median + sample.weight @ sample.excess
     # A driver can move Y far from g on every path.
@@ -193,7 +230,8 @@ def _scales(usual: Scales, sample: Sample, grid: Grid, rates: Array) -> Scales:
         x_std=x_std,
         g_mean=g_mean,
         g_std=g_std,
-        index_std=bulk(sample.x @ usual.slope.T)[1],
+        slope=slope,
+        index_std=bulk(sample.x @ slope.T)[1],
         y0=y0,
         level=y0,
         y_std=y_std,
