@@ -23,7 +23,7 @@ def log_uniform(random: Random, low: float, high: float) -> float:
     return float(stats.loguniform(low, high).rvs(random_state=random))
 
 
-def black(forward: Any, strike: float, variance: float, side: int = 1) -> Any:
+def black(forward: Any, strike: Any, variance: Any, side: int = 1) -> Any:
     """An undiscounted call, or with `side` -1 a put."""
     upper = np.log(forward / strike) / variance**0.5 + variance**0.5 / 2
     lower = upper - variance**0.5
@@ -240,10 +240,12 @@ FAMILIES: list[Callable[[Random, float], fk.FBSDE]] = [
     contagion,
 ]
 TOLERANCES = (1e-3, 3e-3, 1e-2)
+# These take minutes at a tighter tolerance.
+SLOW: dict[Callable, float] = {far_tail: 1e-2, jump_premium: 5e-3}
 
 
 def draw(family: int, index: int, seed: int) -> tuple[fk.FBSDE, float]:
-    """A problem and its rtol. A far tail takes minutes at a tighter one than 1%."""
+    """A problem and its rtol."""
     random, make = np.random.default_rng([seed, family, index]), FAMILIES[family]
-    rtol = 1e-2 if make is far_tail else float(random.choice(TOLERANCES))
+    rtol = SLOW.get(make) or float(random.choice(TOLERANCES))
     return make(random, log_uniform(random, 1e-6, 1e9)), rtol

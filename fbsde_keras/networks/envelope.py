@@ -2,7 +2,7 @@
 
 There Y spans many powers of ten, and a block that is accurate for the largest values is only
 noise for the usual ones. So each block's output is multiplied by an envelope: a function of t and
-x that is fitted to the wide pilot's paths, and that training leaves alone.
+x that is fitted to the wide pilot's paths. In a far tail, training refines it.
 """
 
 import dataclasses
@@ -20,6 +20,8 @@ from fbsde_keras.simulate.proposal import Proposal
 
 FLOOR = 0.05  # Of the size at the start. Below that, errors in Y no longer matter.
 WIDTH = 48  # Random hidden units. The envelope need only be right to a factor of two or three.
+GAIN = 0.5  # Of what training adds. The other blocks must be able to keep up with it.
+STEEPEST = 20.0  # The most that one state counts for in training, over a usual one.
 MOST_ITERATIONS = 60
 RIDGE = 1e-6  # Keeps the fit from bending to single paths.
 
@@ -58,10 +60,10 @@ class Envelope(keras.layers.Layer):
         self.cap = self.add_weight((n,), "zeros", trainable=False, name="cap")
         self.built = True
 
-    def at(self, inputs: Tensor) -> Tensor:
-        """[B, n], from the value block's inputs."""
+    def at(self, inputs: Tensor, learned: Tensor) -> Tensor:
+        """[B, n], from the value block's inputs and what training adds to the logarithm."""
         logarithm = self.block.apply(inputs, [kernel.value for kernel in self.block.kernels])
-        return FLOOR + tf.exp(tf.minimum(logarithm, self.cap.value))
+        return FLOOR + tf.exp(tf.minimum(logarithm + GAIN * learned, self.cap.value))
 
     def fit(self, inputs: Tensor, tails: Tails) -> None:
         """Sets the last layer. `inputs` are those at the states in `tails`."""
@@ -72,6 +74,13 @@ class Envelope(keras.layers.Layer):
         )
         self.block.kernels[-1].assign(last[None].astype(self.dtype))
         self.cap.assign(np.log(tails.sizes.max(0) + FLOOR).astype(self.dtype))
+
+
+def envelope_loss(envelope: Tensor, sizes: Tensor, weights: Tensor) -> Tensor:
+    """A term with the gradient of `_regression`'s loss, for training. All are [B, n]."""
+    slope = (1 - (sizes + FLOOR) / envelope) * (1 + weights * envelope)
+    slope = tf.stop_gradient(tf.clip_by_value(slope, -STEEPEST, STEEPEST))
+    return tf.reduce_sum(slope * tf.math.log(envelope)) / envelope.shape[0]
 
 
 def _regression(features: Array, sizes: Array, weights: Array) -> Array:

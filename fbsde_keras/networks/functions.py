@@ -31,7 +31,7 @@ class Functions(keras.layers.Layer):
     @property
     def proposal(self) -> Proposal | None:
         """The law of the paths that estimates should use, if it is not the problem's own."""
-        return self.tails and self.tails.proposal
+        return self.tails.proposal if self.tails else None
 
     @property
     def data(self) -> list[Data]:

@@ -91,6 +91,8 @@ class Policy(Functions):
         self._skip = 2 if rows.separable else self._summaries + d * (d <= WIDEST_SKIP)
         self._add_block("y", rows.n, rows.n)
         self._envelope = self.tails and Envelope(self._inputs, self._skip, rows.n, self.dtype)
+        if self.tails and equation.structure.lognormal:
+            self._add_block("envelope", rows.n, 0)
         if controls := equation.learned_controls:
             self._add_block("u", controls, controls * rows.separable)
         self.built = True
@@ -127,6 +129,26 @@ class Policy(Functions):
         fixed = enumerate(self._envelope.weights + self.r_units if self._envelope else ())
         tails = {f"tails/{index}": weight for index, weight in fixed}
         return {"scales": self.units, "y0": self.start, **kernels, **clock, **tails}
+
+    def r_scales(self, point: Point) -> list[Tensor]:
+        """With rare events: for each family, R's unit in envelopes, [B or 1, rows, basis, sources].
+
+        Where jumps come faster than usual, each can matter less to a Y of the same size.
+        """
+        equation, found = self.equation, []
+
+        def effect(rate: Tensor) -> Tensor:
+            """The mean size of a compensated count, roughly."""
+            count = rate * equation.end.tensor
+            return count * tf.math.rsqrt(1 + count)
+
+        usual = tf.split(self.scales.rates, [family.sources for family in equation.families])
+        for family, unit, rate in zip(equation.families, self.r_units, usual, strict=True):
+            local = tf.maximum(finite(family.rate(point)), rate)
+            found.append(
+                unit.value * tf.math.divide_no_nan(effect(rate), effect(local))[:, None, None]
+            )
+        return found
 
     def fit_envelope(self) -> None:
         if self._envelope and self.tails:
@@ -249,7 +271,12 @@ class Policy(Functions):
         place = (1 - per_group(left, groups)) * (self.knots - 1)
         shares = tf.nn.relu(1 - tf.abs(place - np.arange(self.knots)))
         inputs = [tf.concat([*parts, each], 1) for each in patterns] or [tf.concat(parts, 1)] * 2
-        envelope = self._envelope.at(inputs[1]) if self._envelope else None
+        envelope = None
+        if self._envelope:
+            learned = (
+                self.blocks["envelope"].blend(inputs[1], shares) if "envelope" in self.blocks else 0
+            )
+            envelope = self._envelope.at(inputs[1], learned)
         return Features(inputs[0], inputs[1], shares, left, g, extreme_slopes, envelope)
 
     def _free_value(self, features: Features, scales: Scales) -> Tensor:
@@ -258,7 +285,7 @@ class Policy(Functions):
             self.blocks["y"].blend(features.value_inputs, features.shares), 2, 1
         )
         if self.tails:
-            size = features.envelope * scales.y_std
+            size = tf.stop_gradient(features.envelope) * scales.y_std
             near_g = 2 * tf.tanh(tf.math.divide_no_nan(features.g - scales.g_mean, 2 * size))
             return features.g + size * (
                 tf.sqrt(features.left) * shift + features.left * factor * near_g

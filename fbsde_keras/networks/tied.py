@@ -44,7 +44,9 @@ class TiedPolicy(Policy):
     ) -> Choice:
         equation, rows = self.equation, self.equation.rows
         pace = equation.per_horizon.tensor
-        envelope = features.envelope if self.tails else tf.ones([1, 1], self.dtype)
+        envelope = (
+            tf.stop_gradient(features.envelope) if self.tails else tf.ones([1, 1], self.dtype)
+        )
         volatility = scales.spread * equation.per_root_horizon.tensor * envelope
         u = None if point.u is None else tf.stop_gradient(point.u)
         rest = equation.complete(
@@ -79,11 +81,12 @@ class TiedPolicy(Policy):
         if equation.families:
             owns, factors = outputs("r", rest.r)
             rates = tf.split(scales.rates, [family.sources for family in equation.families])
+            r_scales = self.r_scales(rest) if self.tails else []
             for index, family in enumerate(equation.families):
                 # Higher basis functions are wigglier, and carry less of R.
                 fading = np.minimum(1, 1.5 / (1 + np.arange(family.basis.size)))[:, None]
                 if self.tails:
-                    own_unit = rows.across(envelope)[:, :, None] * self.r_units[index].value
+                    own_unit = rows.across(envelope)[:, :, None] * r_scales[index]
                     own_unit /= width_divisor(noises)
                 else:
                     own_unit = (unit / tf.sqrt(rates[index]))[:, :, None] * fading

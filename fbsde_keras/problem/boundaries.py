@@ -42,14 +42,14 @@ def find_boundaries(
     """
     dtype = probes.x.dtype.as_numpy_dtype
     inside = inside.astype(dtype)
-    noise = _own_noise(diffusion, probes.map(lambda field: field[:1]), inside)
+    noise = _own_noise(diffusion, _row(probes, 0), inside)
     usual = noise(inside)
     reach = FARTHEST * np.nan_to_num(usual) * horizon**0.5
     ends = [_edge(noise, inside, side * reach, usual) for side in (-1, 1)]
     for side, end in zip((-1, 1), ends, strict=True):
         end[~np.isfinite(end)] = side * np.inf
     for index in range(1, probes.x.shape[0]):
-        probe = probes.map(lambda field, row=index: field[row : row + 1])
+        probe = _row(probes, index)
         x = probe.x.numpy()[0]
         x = np.where((ends[0] < x) & (x < ends[1]), x, inside)
         noise = _own_noise(diffusion, probe, x)
@@ -66,7 +66,7 @@ def find_proportional(diffusion: Callable[[Point], Loading], probes: Point) -> t
     """The components whose noise is in proportion to themselves at the probes, as a price's is."""
     proportional, noisy = np.ones(probes.x.shape[1], bool), np.zeros(probes.x.shape[1], bool)
     for index in range(probes.x.shape[0]):
-        probe = probes.map(lambda field, row=index: field[row : row + 1])
+        probe = _row(probes, index)
         x = np.abs(probe.x.numpy()[0])
         noise = _own_noise(diffusion, probe, x)
         whole = noise(x)
@@ -74,6 +74,10 @@ def find_proportional(diffusion: Callable[[Point], Loading], probes: Point) -> t
         proportional &= np.isclose(noise(-x), whole, 1e-3, 0)
         noisy |= whole > 0
     return tuple(np.flatnonzero(proportional & noisy).tolist())
+
+
+def _row(points: Point, index: int) -> Point:
+    return points.map(lambda field: field[index : index + 1])
 
 
 def _own_noise(

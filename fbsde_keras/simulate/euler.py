@@ -105,7 +105,7 @@ class Scheme:
                 self.noise,
                 JUMPS + 4 * index,
                 most_jumps,
-                proposal and proposal.extra[index],
+                proposal.extra[index] if proposal else None,
                 self._mixture and self._mixture.boosted,
             )
             for index, family in enumerate(equation.families)

@@ -42,7 +42,7 @@ class ExtraJumps(NamedTuple):
 
 
 class Proposal:
-    """The drifts [K, PIECES, m] and their shares of the paths [K]; and each family's extra jumps."""
+    """The drifts [K, PIECES, m], their shares of the paths [K], and each family's extra jumps."""
 
     def __init__(
         self, tilts: Array, shares: Array, extra: tuple[ExtraJumps | None, ...], dtype: str

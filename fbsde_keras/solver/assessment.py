@@ -1,6 +1,6 @@
 """After a round of training: what the model's estimates are, and how far they can be trusted."""
 
-import dataclasses, os
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
@@ -10,11 +10,11 @@ from fbsde_keras.estimate import surface
 from fbsde_keras.estimate.audit import Audit, audit
 from fbsde_keras.estimate.estimator import AIM, FINEST_BASE, ROUNDING, Estimator
 from fbsde_keras.estimate.ladder import FINE, MIDDLE, VALUE, Z95, Ladder, Mapper, Sample
-from fbsde_keras.estimate.tables import distortion, quadrature_error
-from fbsde_keras.runtime import finite
 from fbsde_keras.estimate.sampling import ValueSampler
+from fbsde_keras.estimate.tables import distortion, quadrature_error
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.formulation.plain import Review
+from fbsde_keras.runtime import finite
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.noise import ESTIMATE, SCORE
 from fbsde_keras.solver.answer import Verdict
@@ -68,9 +68,6 @@ class Assessor:
         rivals = [
             estimator(ceiling) for ceiling in (CEILINGS if self.sampler.shrinks else [np.inf])
         ]
-        print("CEIL", [int(e.paths_needed(rivals[0].tolerance)) for e in rivals]) if os.environ.get(
-            "AUD"
-        ) and len(rivals) > 1 else 0
         y0 = min(rivals, key=lambda each: each.paths_needed(rivals[0].tolerance))
         size = np.abs(y0.estimate.value)
         model.policy.set_y0(y0.estimate.value)
@@ -171,7 +168,7 @@ class Assessor:
         }
 
     def _unseen(self, y0: Estimator) -> Array:
-        """Where there is noise and Y never moved: a tiny chance of the most that g is seen to do."""
+        """Where there is noise and Y never moved: a tiny chance of g's largest move."""
         equation, still = self.model.equation, self.model.policy.scales.y_std.numpy() == 0
         if not (still.any() and equation.m + equation.l):
             return np.zeros(equation.n)
@@ -191,15 +188,6 @@ class Assessor:
             )
         # Where Y has next to no noise, Z and R are measured against how far Y moves.
         size = np.maximum(audited.martingale, y_std / 10)
-        print(
-            "AUDIT y",
-            (audited.clear_y_error / y_std).max().round(3),
-            "z",
-            (audited.residual / size).max().round(3),
-            self.model.steps,
-            bool(self.model.policy.tails),
-            flush=True,
-        ) if os.environ.get("AUD") else 0
         if not (audited.residual <= LARGEST_EXPOSURE_ERROR * size + rounding).all():
             error = np.divide(audited.residual, size, out=0 * size, where=size > 0).max()
             failures.append(

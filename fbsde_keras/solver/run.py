@@ -144,9 +144,6 @@ class Run:
         scales = self.model.policy.scales
         size = scales.y_std.numpy().astype(float) ** 2 + scales.y0.numpy().astype(float) ** 2
         relative = (losses[:, size > 0] / size[size > 0]).max(1, initial=0)
-        print("LOSS", np.isnan(losses).any(1).mean(), np.nanmedian(relative)) if os.environ.get(
-            "LOSS"
-        ) else 0
         if np.isnan(losses).any(1).mean() > MOST_NOT_FINITE or np.nanmedian(relative) > BLOW_UP:
             raise DivergenceError("The terminal mismatch grew without bound or turned NaN.")
 

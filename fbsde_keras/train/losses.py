@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from fbsde_keras.estimate.sensitivity import Sensitivity
 from fbsde_keras.formulation.plain import Formulation
+from fbsde_keras.networks.envelope import envelope_loss
 from fbsde_keras.networks.policy import Policy
 from fbsde_keras.networks.shooting import shoot
 from fbsde_keras.problem.equation import LEARNED
@@ -91,14 +92,15 @@ def stepwise(
                 if explores
                 else increments
             )
-            surprise = _balanced(policy, surprise) if policy.tails else surprise
+            surprise = _balanced(policy, fixed, surprise) if policy.tails else surprise
             informative = point.y + scheme.backward(point, surprise, driver, dt, weights)
             predicted = informative - tf.stop_gradient(informative) + tf.stop_gradient(predicted)
         following = tf.concat([fixed.y[batch:], end.payoff], 0)
         misses = tf.reshape(following - predicted, [steps, batch * equation.n])
         growth = _compounding(scheme, fixed, dt) if stabilised and not tilted else 1
         if policy.tails:
-            objective, mismatch = _weighted(policy, scheme, end, misses, growth)
+            gains = tf.reshape(driver * dt, misses.shape)
+            objective, mismatch = _weighted(policy, scheme, end, misses, gains, growth)
             return Outcome(objective + formulation.extra_loss(point), mismatch, end.fault)
         ahead = tf.cumsum(misses * growth, exclusive=True, reverse=True)
         errors = misses + tf.stop_gradient(ahead / growth)
@@ -112,13 +114,13 @@ def stepwise(
 
 
 def _weighted(
-    policy: Policy, scheme: Scheme, end: End, misses: Tensor, growth: Tensor
+    policy: Policy, scheme: Scheme, end: End, misses: Tensor, gains: Tensor, growth: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The objective and the weighted mismatch for paths that were drawn from a proposal.
 
     What follows each state is weighted back to the problem's own law, and measured in the
     envelope there. The states themselves are not, so rare ones are learned as well as usual ones.
-    `misses` is [steps, B * n].
+    `misses`, and the driver's `gains`, are [steps, B * n].
     """
     equation, steps, (x, increments, _) = scheme.equation, scheme.steps, end.records
     log_ratio = tf.reshape(tf.tile(increments.log_ratio, [1, equation.n]), misses.shape)
@@ -127,24 +129,32 @@ def _weighted(
         for exclusive in (False, True)
     )
     envelope = policy.envelope(scheme.moments().t, x, steps)
-    unit = tf.reshape(envelope * policy.scales.y_std, misses.shape)
+    unit = tf.reshape(tf.stop_gradient(envelope) * policy.scales.y_std, misses.shape)
     errors = tf.cumsum(misses * after * growth, reverse=True) / (before * growth)
     errors = tf.clip_by_value(tf.math.divide_no_nan(errors, unit), -LARGEST_ERROR, LARGEST_ERROR)
     slopes = tf.stop_gradient(tf.math.divide_no_nan(2 * errors, unit))
     objective = tf.reduce_sum(slopes * misses) / x.shape[0]
+    if "envelope" in policy.blocks:
+        to_come = tf.cumsum(gains, reverse=True) + tf.reshape(end.payoff, [1, -1])
+        distance = tf.abs(to_come - tf.reshape(finite(equation.terminal(x)), misses.shape))
+        sizes, weights = (
+            tf.reshape(v, envelope.shape) for v in (distance * after[-1:] / before, before)
+        )
+        left = 1 - np.repeat(np.arange(steps), scheme.batch)[:, None] / steps
+        sizes = tf.math.divide_no_nan(sizes, policy.scales.y_std * np.sqrt(left))
+        objective += envelope_loss(envelope, sizes, weights)
     return objective, tf.reshape(tf.reduce_sum(misses * after, 0), [scheme.batch, equation.n])
 
 
-def _balanced(policy: Policy, increments: Increments) -> Increments:
+def _balanced(policy: Policy, point: Point, increments: Increments) -> Increments:
     """With each jump term scaled so that R's gradient has one size, however rare the jump."""
-    equation, scales = policy.equation, policy.scales
-    rates = tf.split(scales.rates, [family.sources for family in equation.families])
-    jumps = []
-    for noise, unit, rate in zip(increments.jumps, policy.r_units, rates, strict=True):
-        relative = tf.math.divide_no_nan(
-            unit.value, equation.rows.across(scales.y_std[None])[0, :, None]
-        )
-        power = tf.reduce_max(tf.square(relative), 0) * rate * equation.end.tensor
+    equation, jumps = policy.equation, []
+    y_std = equation.rows.across(policy.scales.y_std[None])[:, :, None]
+    for family, noise, unit in zip(
+        equation.families, increments.jumps, policy.r_scales(point), strict=True
+    ):
+        relative = tf.reduce_max(tf.math.divide_no_nan(unit, y_std), 1)
+        power = tf.square(relative) * family.rate(point)[:, None] * equation.end.tensor
         jumps.append(noise._replace(basis=tf.math.divide_no_nan(noise.basis, power)))
     return increments._replace(jumps=tuple(jumps))
 

@@ -83,7 +83,8 @@ def pilot(formulation: Formulation, timeline: Timeline, seed: int, steps: int | 
     raise DivergenceError(
         f"X, the driver or the terminal value is not finite on simulated paths, even with {FINEST} "
         "steps. Look for a log, root or division that X can push out of its range (if the model "
-        "keeps it in range, guard it with ops.maximum), or for dynamics that explode before the horizon."
+        "keeps it in range, guard it with ops.maximum), or for dynamics that explode before the "
+        "horizon."
     )
 
 

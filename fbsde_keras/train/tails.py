@@ -173,7 +173,7 @@ def _with_fitted_bases(equation: Equation, proposal: Proposal) -> Equation:
 
 
 def _with_sources(problem: Captured, every: list[Sources]) -> Captured:
-    """Each family takes its new sources, if they have the shapes that its graphs were traced for."""
+    """Each family takes its new sources, if its graphs were traced for their shapes."""
 
     def shapes(sources: Sources) -> list[tuple]:
         return [each.array.shape for each in sources.data]
