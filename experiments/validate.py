@@ -51,7 +51,8 @@ def measure(job: tuple[str, int]) -> dict[str, Any]:
     if exact.objective is not None:
         row["objective"] = abs(solution.objective / exact.objective - 1)
     print(
-        f"{name}, seed {seed}: {row['error']:.3%} off, bar {row['bar']:.3%}, {seconds:.0f} s",
+        f"{name}, seed {seed}: {row['error']:.3%} off, bar {row['bar']:.3%}, {seconds:.0f} s,",
+        f"{solution.summary()['iterations']:,} iterations",
         *solution.limits,
         flush=True,
     )

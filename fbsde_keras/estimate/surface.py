@@ -21,8 +21,10 @@ def calibrate(sampler: ValueSampler, ladder: Ladder, paths: int, mapper: Mapper)
     def moments(first: int) -> Array:
         x = sampler(first, ladder.grids[0], span=(0, 0)).x
         fine, finer = (sampler(first, grid).value for grid in ladder.grids[1:])
-        hidden, value = policy.start_features(tf.constant(x, policy.dtype))
+        start = tf.constant(x, policy.dtype)
+        hidden, value = policy.start_features(start)
         target = COMBINATIONS[VALUE, 1] * fine + COMBINATIONS[VALUE, 2] * finer - value.numpy()
+        target /= policy.envelope(tf.zeros_like(start[:, :1]), start).numpy()
         columns = np.hstack([hidden.numpy(), target])
         return columns.T @ columns
 

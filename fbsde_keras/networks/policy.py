@@ -11,6 +11,7 @@ from fbsde_keras.errors import Array
 from fbsde_keras.networks.blocks import Block
 from fbsde_keras.networks.clock import CLOCK_INPUTS, Clock
 from fbsde_keras.networks.envelope import Envelope, Tails
+from fbsde_keras.networks.fade import Fade
 from fbsde_keras.networks.functions import Functions, Wanted
 from fbsde_keras.networks.scales import Scales, width_divisor
 from fbsde_keras.problem.equation import LEARNED, Equation
@@ -34,6 +35,7 @@ class Design(NamedTuple):
         knots: How many sets of weights span the horizon.
         extremes: Whether the blocks read a soft maximum and minimum of x.
         clocked: Whether they read time through a `Clock`.
+        faded: Whether Z's own outputs are scaled by a `Fade`.
         tails: With these, the blocks have an envelope, and read x and g through asinh.
     """
 
@@ -41,6 +43,7 @@ class Design(NamedTuple):
     knots: int
     extremes: bool
     clocked: bool
+    faded: bool = False
     tails: Tails | None = None
 
 
@@ -78,6 +81,7 @@ class Policy(Functions):
         self.width, self.knots, self._extremes, *_ = design
         self._random = np.random.default_rng(seed)
         self.clock = Clock(timeline) if design.clocked else None
+        self.fade = Fade(equation, scales) if design.faded else None
         self.blocks: dict[str, Block] = {}
         self.r_units: list[Any] = []
         self._shapes = [np.shape(value) for value in scales]
@@ -99,7 +103,8 @@ class Policy(Functions):
 
     @property
     def design(self) -> Design:
-        return Design(self.width, self.knots, self._extremes, self.clock is not None, self.tails)
+        parts = self.clock is not None, self.fade is not None
+        return Design(self.width, self.knots, self._extremes, *parts, self.tails)
 
     @property
     def scales(self) -> Scales:
@@ -126,9 +131,10 @@ class Policy(Functions):
             for index, kernel in enumerate(block.kernels)
         }
         clock = {"clock": self.clock.table} if self.clock else {}
+        fade = {"fade": self.fade.usual} if self.fade else {}
         fixed = enumerate(self._envelope.weights + self.r_units if self._envelope else ())
         tails = {f"tails/{index}": weight for index, weight in fixed}
-        return {"scales": self.units, "y0": self.start, **kernels, **clock, **tails}
+        return {"scales": self.units, "y0": self.start, **kernels, **clock, **fade, **tails}
 
     def r_scales(self, point: Point) -> list[Tensor]:
         """With rare events: for each family, R's unit in envelopes, [B or 1, rows, basis, sources].
@@ -184,7 +190,7 @@ class Policy(Functions):
         return hidden, self._free_value(features, scales)
 
     def correct_start(self, change: Array) -> None:
-        """Adds `start_features` times `change` [features, n] to the value block at t = 0."""
+        """Adds `start_features` times `change` [features, n], in envelopes, to Y at t = 0."""
         kernel, y_std = self.blocks["y"].kernels[-1], self.scales.y_std.numpy()
         values = kernel.numpy()
         values[0, :, : len(y_std)] += np.divide(change, y_std, out=0 * change, where=y_std > 0)

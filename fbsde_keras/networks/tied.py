@@ -74,7 +74,11 @@ class TiedPolicy(Policy):
         by_component = []
         if equation.m:
             (own,), factors = outputs("z", [z])
-            z = own * unit + equation.diffusion(rest).finite().pull(slope(factors))
+            sigma = equation.diffusion(rest).finite()
+            if self.fade:
+                fade = self.fade.at(sigma, scales.x_std)[:, None]
+                own, exposure = own * fade, exposure * tf.reduce_mean(tf.square(fade), 2)
+            z = own * unit + sigma.pull(slope(factors))
             exposure += rows.total(tf.square(z))
             weights |= {"all_of_w": next(factors), "along_z": next(factors)}
             by_component = list(factors)

@@ -1,5 +1,6 @@
 """The FBSDE of a control problem, from Pontryagin's principle and automatic differentiation."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from fbsde_keras.runtime import Tensor
 
 # u stays this far inside a bound, where a reward such as log(u) is still finite.
 RELATIVE_MARGIN, LEAST_MARGIN = 1e-6, 1e-12
+INSET = 1e-2  # Of the way from a boundary to the start. A root is ten times as steep there.
 
 
 class Adjoint(Equation):
@@ -48,7 +50,7 @@ class Adjoint(Equation):
 
     @property
     def data(self) -> list[Data]:
-        return [*super().data, *self._ends]
+        return [*super().data, *self._ends, *self._interior]
 
     @property
     def driver_reads(self) -> frozenset[str]:
@@ -102,7 +104,8 @@ class Adjoint(Equation):
 
     def driver(self, point: Point) -> Tensor:
         # A copy of x, so that the gradient doesn't follow x into the policy or the argmax.
-        return runtime.gradient(lambda x: self.hamiltonian(point._replace(x=x)), point.x + 0)
+        x = self._off_boundaries(point.x + 0)
+        return runtime.gradient(lambda x: self.hamiltonian(point._replace(x=x)), x)
 
     def driver_under(self, point: Point, control: Callable[[Tensor], Tensor]) -> Tensor:
         """f plus (dH/du) (du/dx), which is zero where u maximises H.
@@ -116,6 +119,19 @@ class Adjoint(Equation):
 
     def terminal(self, x: Tensor) -> Tensor:
         return runtime.gradient(self.terminal_reward, x)
+
+    def _off_boundaries(self, x: Tensor) -> Tensor:
+        """On a boundary the slope of sigma is infinite, so it is read a little way in."""
+        return tf.clip_by_value(x, *(end.tensor for end in self._interior)) if self._interior else x
+
+    @functools.cached_property
+    def _interior(self) -> list[Data]:
+        if not self.boundaries:
+            return []
+        components, *ends = self.boundaries
+        box = np.outer([-np.inf, np.inf], np.ones(self.d))
+        box[:, components] = [end.array for end in ends]
+        return [Data(end, self.dtype) for end in (1 - INSET) * box + INSET * self.inner_state]
 
     @property
     def _u_start(self) -> Array:

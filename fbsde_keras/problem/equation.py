@@ -77,11 +77,14 @@ class Equation:
         if not self.terms["diffusion"].graph.takes_root_of("x"):
             return None
         probes = self.probes(BOUNDARY_PROBES)
-        start = probes.map(lambda field: field[:1])
-        # A component that starts on its boundary is taken a little way in by its drift.
+        return find_boundaries(self.diffusion, probes, self.inner_state, self.horizon)
+
+    @property
+    def inner_state(self) -> Array:
+        """x0, with any component that starts on its boundary taken a little way in by its drift."""
+        start = self.probes(1)
         noisy = np.abs(self.diffusion(start).matrix()[0]).max(1) > 0
-        inside = self.x0 + np.where(noisy, 0, self.drift(start)[0] * self.horizon / 8)
-        return find_boundaries(self.diffusion, probes, inside, self.horizon)
+        return self.x0 + np.where(noisy, 0, self.drift(start)[0] * self.horizon / 8)
 
     @functools.cached_property
     def proportional(self) -> tuple[int, ...]:
@@ -262,6 +265,10 @@ class Equation:
             tuple(around(0, stored, each.basis.size, each.count) for each in self._sources),
             self.bounded(around(self._u_start, self.controls)),
         )
+
+    def probe_at(self, x: Array) -> Point:
+        """The first probe, moved to x [d]."""
+        return self.complete(self.probes(1)._replace(x=tf.cast(x[None], self.dtype)))
 
     @functools.cached_property
     def _y_start(self) -> Array:

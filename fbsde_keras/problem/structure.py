@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from fbsde_keras.capture import dependence
 from fbsde_keras.capture.dependence import ADDITIVE, BATCH, FIRST, MIXED, SHARED, ZERO
+from fbsde_keras.capture.sign import never_negative
 from fbsde_keras.errors import Array
 from fbsde_keras.problem.captured import Captured
 from fbsde_keras.problem.coefficient import Coefficient
@@ -32,8 +33,9 @@ class Structure(NamedTuple):
             and x. Otherwise one that has little noise would cross such a jump on a node.
         reads_time: Whether it matters when in a step the coefficients are read.
         rough: Whether a coefficient has a step or a root in x, which may slow convergence.
-        lognormal: Whether `Equation.proportional` components take a log-normal step. It is a choice,
-            made for problems with rare events; those with a boundary always do.
+        non_negative: Whether Y is never negative.
+        lognormal: Whether `Equation.proportional` components take a log-normal step. This one is a
+            choice, made for problems with far tails; those with a boundary always do.
     """
 
     separable: bool
@@ -43,6 +45,7 @@ class Structure(NamedTuple):
     drifting: tuple[int, ...]
     reads_time: bool
     rough: bool
+    non_negative: bool
     lognormal: bool = False
 
 
@@ -63,6 +66,7 @@ def prove_structure(problem: Captured) -> Structure:
         drifting,
         any(follows_time(term, drifting) for term in problem.coefficients),
         switches or any(graph.takes_root_of("x") for graph in running),
+        _non_negative(problem),
     )
 
 
@@ -77,6 +81,16 @@ def has_diagonal_shapes(problem: Captured) -> bool:
     loadings = [problem.terms["diffusion"], *(each.size for each in problem.jumps)]
     sized = n == d > 1 and controls in (0, d) and all(each.count == d for each in sources)
     return sized and all(len(term.shape) == 1 for term in loadings)
+
+
+def _non_negative(problem: Captured) -> bool:
+    """By the comparison theorem, which needs a scalar Y and a driver that doesn't read R."""
+    terms = problem.terms
+    if problem.sizes.n > 1 or problem.sizes.controls or "r" in terms["driver"].reads:
+        return False
+    return never_negative(terms["terminal"].graph) and never_negative(
+        terms["driver"].graph, {"y", "z"}
+    )
 
 
 def _timers(problem: Captured) -> tuple[int, ...]:

@@ -94,24 +94,31 @@ def exposure(endpoints: Endpoints, paths: int, seed: int, quantiles: Any, x0: Ar
         raise ValueError(f"quantiles must be fractions in [0, 1]; got {brief(quantiles)}.")
 
     def run(numbers: Tensor, seed: Tensor, x0: Tensor) -> dict[str, Tensor]:
-        scheme = Scheme(equation, seed, SIMULATION + numbers, endpoints.grid.fixed())
+        grid = endpoints.grid.fixed()
+        scheme = Scheme(equation, seed, SIMULATION + numbers, grid, policy.proposal)
         end = trace_paths(scheme, policy.for_dynamics, x0=x0)
-        y = tf.concat([policy.value(scheme.moments().t, end.records.x, steps), end.payoff], 0)
-        return {
-            "y": tf.transpose(tf.reshape(y, [steps + 1, -1, equation.n]), [1, 0, 2]),
-            "fault": end.fault,
-        }
+        y = endpoints.in_range(policy.value(scheme.moments().t, end.records.x, steps))
+        y = tf.reshape(tf.concat([y, end.payoff], 0), [steps + 1, -1, equation.n])
+        found = {"y": tf.transpose(y, [1, 0, 2]), "fault": end.fault}
+        if policy.proposal:
+            changes = tf.transpose(tf.reshape(end.records.increments.log_ratio, [steps, -1]))
+            found["weight"] = tf.exp(tf.cumsum(tf.pad(changes, [[0, 0], [1, 0]]), 1))
+        return found
 
-    floats = (steps + 1) * equation.n
-    program, start = (
-        Compiled(run, [*equation.data, endpoints.grid.data], policy.weights),
-        x0.astype(equation.dtype),
-    )
-    y = gather(
+    program = Compiled(run, [*policy.data, endpoints.grid.data], policy.weights)
+    floats, start = (steps + 1) * (equation.n + 1), x0.astype(equation.dtype)
+    found = gather(
         lambda *both: program(*both, start), paths, seed, endpoints.chunk, floats, equation.dtype
-    )["y"]
-    positive, negative = (part(y, 0).mean(0, dtype=float) for part in (np.maximum, np.minimum))
-    return Exposure(endpoints.grid.nodes, positive, negative, np.quantile(y, levels, 0))
+    )
+    y = found["y"]
+    if policy.proposal:
+        weights = np.broadcast_to(found["weight"][..., None].astype(float), y.shape)
+        means = [np.average(part(y, 0), 0, weights) for part in (np.maximum, np.minimum)]
+        quantiles = np.quantile(y, levels, 0, method="inverted_cdf", weights=weights)
+    else:
+        means = [part(y, 0).mean(0, dtype=float) for part in (np.maximum, np.minimum)]
+        quantiles = np.quantile(y, levels, 0)
+    return Exposure(endpoints.grid.nodes, means[0], means[1], quantiles)
 
 
 def _chunks(run: Any, paths: int, seed: int, chunk: int) -> Iterator[tuple[int, dict[str, Array]]]:

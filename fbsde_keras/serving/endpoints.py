@@ -29,7 +29,12 @@ class Endpoints:
 
     def fields(self, t: Tensor, x: Tensor, names: str = "yzru") -> dict[str, Tensor]:
         wanted = self.equation.needs(frozenset(names))
-        return self._named(self.policy.point(t, x, wanted, None), names)
+        found = self._named(self.policy.point(t, x, wanted, None), names)
+        return found | {"y": self.in_range(found["y"])} if "y" in found else found
+
+    def in_range(self, y: Tensor) -> Tensor:
+        """Near a price of zero, the value block's small errors could make it negative."""
+        return tf.nn.relu(y) if self.equation.structure.non_negative else y
 
     def r_at(self, t: Tensor, x: Tensor, w: Tensor) -> dict[str, Tensor]:
         return {"r": self.equation.state(self.policy.point(t, x, {"r"}, None)).r_at(w)}

@@ -1,6 +1,6 @@
-"""The step near a boundary, where a Gaussian one would cross it.
+"""The step of a component with a boundary, which a Gaussian one could cross.
 
-There the noise is skewed so that it can't cross, and keeps the mean and the variance of Euler's
+The noise is skewed so that it can't cross, and keeps the mean and the variance of Euler's
 step. That keeps the first order of convergence, which clipping at the boundary would lose. The
 skewed laws are those of Andersen's quadratic-exponential scheme (2008).
 
@@ -18,7 +18,9 @@ from fbsde_keras.problem.layout import Loading
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 
-NEAR = 5.0  # Standard deviations. From farther off, three steps in ten million cross.
+# Standard deviations. The skew has faded to nothing there. If it ended sooner, it would end in
+# another place on each grid, and the step bias would not be in proportion to the step.
+NEAR = 1e5
 # Variance over squared mean. The quadratic law exists up to 2, and the exponential one from 1.
 WIDEST_QUADRATIC = 1.5
 WIDEST_LOGNORMAL = 25.0  # Variance of a step's logarithm. More means that X is not a price.
@@ -85,7 +87,7 @@ def _bounded(
     # Away from the boundary the law gets harmless arguments, and is not used.
     spread, unit = tf.where(near, deviation, 1), tf.where(near, room, 1)
     variance = tf.square(tf.minimum(spread / unit, WIDEST_SKEW))
-    move = tf.where(near, side * unit * (_skewed(side * gaussian / spread, variance) - 1), gaussian)
+    move = tf.where(near, side * unit * _skewed(side * gaussian / spread, variance), gaussian)
 
     # W takes the same skew in the component's direction, which keeps correlations and hedges.
     change, skew = (move - gaussian) / spread * tf.sqrt(dt), None
@@ -134,12 +136,12 @@ def _with(values: Tensor, components: tuple[int, ...], columns: Tensor) -> Tenso
 
 
 def _skewed(normal: Tensor, variance: Tensor) -> Tensor:
-    """A variable that is never negative and has mean 1, from a standard normal one."""
+    """A variable that is never below -1 and has mean 0, from a standard normal one."""
     centre_squared = _centre_squared(variance)
-    quadratic = tf.square(tf.sqrt(centre_squared) + normal) / (1 + centre_squared)
-    mean = (1 + variance) / 2  # The other law is zero, or else exponential with this mean.
+    quadratic = (normal * (2 * tf.sqrt(centre_squared) + normal) - 1) / (1 + centre_squared)
+    mean = (1 + variance) / 2  # The other law is -1, plus at times an exponential with this mean.
     beyond = tf.maximum(tf.math.erfc(normal / math.sqrt(2)) / 2, TINY)
-    exponential = mean * tf.nn.relu(-tf.math.log(mean * beyond))
+    exponential = mean * tf.nn.relu(-tf.math.log(mean * beyond)) - 1
     return tf.where(variance <= WIDEST_QUADRATIC, quadratic, exponential)
 
 
@@ -149,9 +151,9 @@ def _cumulants(load: Tensor, variance: Tensor) -> Tensor:
     a = load * tf.math.rsqrt(variance)
     # The caps keep the expectations finite. They bind only on grids that are far too coarse.
     twice = tf.minimum(2 * a / (1 + centre_squared), 0.9)
-    quadratic = (centre_squared * twice / (1 - twice) - tf.math.log1p(-twice)) / 2
-    exponential = tf.math.log1p(a / tf.maximum(1 - a * mean, 0.1))
-    return tf.where(variance <= WIDEST_QUADRATIC, quadratic, exponential) - a - tf.square(load) / 2
+    quadratic = (centre_squared * twice**2 / (1 - twice) - tf.math.log1p(-twice) - twice) / 2
+    exponential = tf.math.log1p(a / tf.maximum(1 - a * mean, 0.1)) - a
+    return tf.where(variance <= WIDEST_QUADRATIC, quadratic, exponential) - tf.square(load) / 2
 
 
 def _centre_squared(variance: Tensor) -> Tensor:

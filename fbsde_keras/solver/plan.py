@@ -17,8 +17,9 @@ WIDEST = 128
 FEWEST_PATHS, USUAL_FEWEST_PATHS = 8, 32  # The first holds when memory is short.
 
 # Steps to the horizon. Z and R keep the grid's bias, which matters more where they move X, or
-# where Y itself is wanted over a region, or near a boundary or in a far tail.
+# where Y itself is wanted over a region or in a far tail.
 STEPS, FINE_STEPS = 16, 32
+MOST_FOR_BOUNDARIES = 128
 STEP_UNIT = 8
 # That bias also grows with how fast the dynamics revert, so stiff problems get this many times
 # the steps that stability needs, up to a limit.
@@ -26,8 +27,10 @@ STABILITY_MARGIN, MOST_FOR_STIFFNESS = 8, 64
 
 # Iterations of a first round at rtol 1e-3.
 SHORT_ROUND = 300  # One smooth function of time and state to learn.
-LONG_ROUND = 600  # Feedback on X, a matrix Z, R as a function of the mark, or an envelope.
-REGION_ROUND = 1200  # The value block is itself the result, or Y bends sharply near a boundary.
+LONG_ROUND = 600  # Feedback on X, a matrix Z, R over the marks, an envelope or a boundary.
+REGION_ROUND = (
+    1200  # The value block is itself the result, or a boundary bends Y in other components.
+)
 FEWEST_AFTER_BLOW_UP = 500  # The learning rate is halved then.
 
 # Steps times paths in a batch. On a CPU, more would leave the cache.
@@ -63,8 +66,8 @@ class Plan:
         feedback, matrix = bool(equation.forward_reads), equation.rows.stored > 1
         marked = any(family.marked for family in equation.families)
 
-        curved = equation.boundaries or equation.structure.lognormal
-        plain = FINE_STEPS if feedback or equation.over_region or curved else STEPS
+        fine = feedback or equation.over_region or equation.structure.lognormal
+        plain = max(FINE_STEPS if fine else STEPS, _steps_for_boundaries(survey))
         usual = survey.timeline.steps_for(plain)
         # Each number of steps is a compiled program, so a date that moves should seldom change it.
         near = usual <= GENTLE * plain and len(survey.timeline.dates) <= plain // 2
@@ -75,12 +78,14 @@ class Plan:
         if equation.over_region or (equation.boundaries and equation.d > 1):
             length = REGION_ROUND
         else:
-            length = LONG_ROUND if feedback or matrix or marked or survey.tails else SHORT_ROUND
+            demanding = feedback or matrix or marked or survey.tails or equation.boundaries
+            length = LONG_ROUND if demanding else SHORT_ROUND
         # Errors in the blocks reach Y0 at second order, so the length follows rtol only weakly.
         effort = np.clip((1e-3 / settings.rtol) ** 0.25, 0.5, 2) * survey.formulation.effort
         iterations = CHUNK * round(effort * length / CHUNK)
 
         states = WIDE_STATES if equation.breadth > WIDE else STATES
+        states *= 2 if plain > FINE_STEPS else 1  # Fewer paths would leave Y noisy.
         states *= GPU_FACTOR if runtime.on_gpu() else 1
         most_states = MOST_BYTES // 4 // bytes_per_state(equation, WIDEST)
         batch = min(max(USUAL_FEWEST_PATHS, states // steps), most_states // steps)
@@ -114,3 +119,16 @@ class Plan:
         if settings.steps or steps <= self.steps or batch < FEWEST_PATHS:
             return self
         return dataclasses.replace(self, steps=steps, batch=batch)
+
+
+def _steps_for_boundaries(survey: Survey) -> int:
+    """Enough that a usual step's variance is under half its squared distance from a boundary."""
+    equation = survey.formulation.equation
+    if not equation.boundaries:
+        return 0
+    components, low, high = equation.boundaries
+    usual = survey.scales.x_mean
+    variance = equation.diffusion(equation.probe_at(usual)).finite().variance().numpy()[0]
+    room = np.minimum(usual[list(components)] - low.array, high.array - usual[list(components)])
+    wanted = 2 * equation.horizon * np.max(variance[list(components)] / (room**2 + 1e-300))
+    return int(2 ** np.ceil(np.log2(np.clip(wanted, FINE_STEPS, MOST_FOR_BOUNDARIES))))

@@ -31,6 +31,7 @@ class Network(NamedTuple):
     separable: bool
     extremes: bool
     clocked: bool
+    faded: bool = False
     tails: bool = False
 
 

@@ -103,6 +103,7 @@ def _checkpoint_of(run: Run) -> Checkpoint:
             model.equation.rows.separable,
             run.survey.extremes,
             run.survey.clocked,
+            run.survey.faded,
             bool(run.survey.tails),
         ),
         {name: variable.numpy() for name, variable in run.variables.items()},

@@ -121,7 +121,9 @@ def _as_stored(survey: Survey, network: Network, settings: Settings) -> Survey:
         structure = equation.structure._replace(separable=network.separable)
         formulation = type(formulation)(type(equation)(equation.problem, structure))
         survey = survey_of(formulation, settings.seed, settings.steps, network.tails)
-    return dataclasses.replace(survey, extremes=network.extremes, clocked=network.clocked)
+    return dataclasses.replace(
+        survey, extremes=network.extremes, clocked=network.clocked, faded=network.faded
+    )
 
 
 def _confirms(check: Run, old: Verdict) -> bool:

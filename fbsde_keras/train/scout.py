@@ -134,10 +134,9 @@ def _directions(equation: Equation, scales: Scales) -> Array:
     m = equation.m
     found = [np.eye(m)] * (m <= MOST_AXES)
     if m > 1:
-        middle = tf.constant(scales.x_mean[None], equation.dtype)
-        point = equation.complete(equation.probes(1)._replace(x=middle))
+        sigma = equation.diffusion(equation.probe_at(scales.x_mean)).finite()
         slopes = np.vstack([1 / scales.x_std, scales.slope[:RANDOM_DIRECTIONS]])
-        pulled = equation.diffusion(point).finite().pull(tf.constant(slopes[None], middle.dtype))
+        pulled = sigma.pull(tf.constant(slopes[None], equation.dtype))
         # Repeats give these the paths that they deserve beside many single components.
         found.append(np.repeat(pulled[0], 1 + min(m, MOST_AXES) // 4, 0).astype(float))
         found.append(np.random.default_rng(0).normal(size=(RANDOM_DIRECTIONS, m)))

@@ -27,7 +27,7 @@ class Survey:
 
     Attributes:
         stable_steps: The fewest steps on which Euler's scheme is stable.
-        extremes, clocked: As in `Design`.
+        extremes, clocked, faded: As in `Design`.
         tails: The problem's rare events, if they were looked for and found.
         plain: Then also the survey without them.
     """
@@ -38,6 +38,7 @@ class Survey:
     stable_steps: int
     extremes: bool
     clocked: bool
+    faded: bool
     tails: Tails | None = None
     plain: "Survey | None" = None
 
@@ -92,7 +93,8 @@ def survey_of(formulation: Formulation, seed: int, steps: int | None, tails: boo
         equation = equation.checked_on(found.states)
         stable, extremes = found.stable_steps, follows_extremes(equation)
         formulation = type(formulation)(equation)
-        plain = Survey(formulation, timeline, found.scales, stable, extremes, uneven)
+        faded = bool(equation.boundaries)
+        plain = Survey(formulation, timeline, found.scales, stable, extremes, uneven, faded)
         rare = find_tails(formulation, timeline, found, seed) if tails else None
     if rare is None:
         return plain

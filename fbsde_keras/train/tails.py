@@ -25,7 +25,7 @@ from fbsde_keras.train import scout
 from fbsde_keras.train.pilot import STEEP, Pilot, guessed_point, to_go, unit_of
 from fbsde_keras.train.scout import Sample
 
-MOST_PATHS, FEWEST_PATHS, MOST_NUMBERS = 4096, 256, 2**23
+MOST_PATHS, FEWEST_PATHS, MOST_NUMBERS = 4096, 32, 2**23
 ENVELOPE_STATES = 2**14
 LAST_STEPS = 24  # For the last pass, which must show the envelope close to the horizon too.
 POOR_FIT = 0.1  # Of a size in R's usual basis, in relative L2. R would be about as far off.
