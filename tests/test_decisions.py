@@ -47,14 +47,17 @@ def test_stalled_rounds(course, count):
         ({"bias": 0.5}, True),
         ({"bias": 0.5, "earlier": [(0.55, 1)]}, False),  # Paths can make up for it.
         ({"bias": 5, "earlier": [(6, 1)]}, True),
-        ({"bias": 5, "earlier": [(7, 1), (6, 1)]}, False),  # Stuck, and far off.
-        ({"bias": 1, "earlier": [(1.2, 1), (1.1, 1)]}, True),  # Stuck, but close.
-        ({"bias": 5, "earlier": [(7, 1), (6, 1)], "failed": True}, True),
+        ({"bias": 5, "earlier": [(7, 1), (6, 1)]}, True),  # Stuck, but the budget isn't spent.
+        ({"failed": True}, True),
+        ({"coarseness": 1.5}, True),
+        ({"coarseness": 1.5, "settings": Settings(steps=16)}, False),
         ({"paths": 5e5}, False),  # Sampling is the cheaper way.
         ({"paths": 1e6}, True),
         ({"paths": 1e6, "earlier": [(0, 1.1e6)]}, False),
         ({"paths": 1e9}, False),  # Out of reach either way.
-        ({"bias": 5, "left": 100}, False),
+        ({"bias": 5, "left": 100}, True),
+        ({"paths": 1e6, "left": 100}, False),
+        ({"bias": 5, "left": 0}, False),
     ],
 )
 def test_whether_to_train_again(findings, trains):
@@ -66,6 +69,7 @@ def test_what_the_next_round_changes():
     assert decide(1, left=400).iterations == 400
     assert (decide(1, grid_matters=True).steps, decide(1, grid_matters=True).batch) == (32, 128)
     assert decide(1, grid_matters=True, settings=Settings(steps=16)).steps == 16
+    assert decide(coarseness=3).steps == 64
     assert decide(1, earlier=[(1.1, 1)]).width == 64
     assert decide(1, steep=True).stabilised
 
@@ -92,6 +96,8 @@ def test_what_follows_a_blow_up():
         (cases.option(1), {}, (16, 300, 32)),
         (cases.option(1), {"rtol": 1e-5, "steps": 5}, (5, 600, 32)),
         (cases.merton_box(), {}, (32, 1200, 32)),
+        (fk.problems.heston_call(), {}, (64, 1200, 32)),
+        (fk.problems.cev_call(), {}, (32, 600, 32)),
         (fk.problems.lq_dense(), {}, (32, 900, 64)),
         (fk.FBSDE(1, 1, lambda s: -50 * s.x, 1, terminal=lambda x: x), {}, (128, 300, 32)),
         (curves.stepped_call(np.arange(40) / 40, [0.2, 0.3] * 20), {}, (40, 300, 32)),

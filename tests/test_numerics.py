@@ -1,5 +1,7 @@
 """The scheme's order, the ladder, the estimator and the audit, each by itself."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -61,8 +63,16 @@ def test_the_ladder_removes_first_order_bias_and_covers_the_rest():
     assert estimate.error == pytest.approx(6 / 512, rel=1e-3)
 
 
-def sharpened(value, noise, max_paths=None, bias=0.0):
-    goal = Goal(1e-3, 0.0, max_paths)
+@pytest.mark.parametrize("power", [0.25, 0.5, 0.8, 1.5])
+def test_the_bar_covers_a_bias_of_any_order(power):
+    ladder = ladder_of(lambda steps: 1 + steps**-power)
+    ladder.add(4000)
+    estimate = ladder.estimate(np.zeros(1))
+    assert abs(estimate.value - 1) < 1.02 * estimate.error < 3 * abs(estimate.value - 1)
+
+
+def sharpened(value, noise, max_paths=None, bias=0.0, rtol=1e-3):
+    goal = Goal(rtol, 0.0, max_paths)
     estimator = Estimator(ladder_of(value, noise), goal, np.ones(1), 100, lambda _: None)
     estimator.bias = np.array([bias])
     estimator.sharpen()
@@ -88,6 +98,12 @@ def test_noise_gets_more_paths_and_step_bias_a_finer_grid():
 )
 def test_the_main_cause_of_a_wide_bar_is_named(arguments, cause):
     assert cause in sharpened(*arguments)[1]
+
+
+def test_the_tolerance_that_is_advised_for_step_bias_can_be_met():
+    arguments = lambda steps: 1 + 1e4 / steps**2, 1e-4
+    advised = re.search(r"loosen rtol to (.*)\.", sharpened(*arguments)[1])
+    assert not sharpened(*arguments, rtol=float(advised[1]))[1]
 
 
 def test_a_value_of_zero_is_measured_by_its_spread():

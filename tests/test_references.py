@@ -16,6 +16,8 @@ VALUES = [
     ("coupled_merton", {}, 0.2714569),
     ("variance_gamma_call", {}, 0.1331402),
     ("cgmy_call", {}, 0.1374474),
+    ("heston_call", {}, 6.730395),
+    ("cir_bond", {}, 0.7236876),
     ("self_exciting", {}, 0.476063),
     ("jump_driver", {}, 0.5),
     ("hjb", {}, 4.590162),
@@ -51,6 +53,14 @@ def test_other_quantities():
     adjustments = [problems.cva(kind).reference.y0[1] for kind in ("call", "forward")]
     assert adjustments == pytest.approx([0.124161, 0.095652], abs=1e-6)
     assert cases.merton_box().reference.y0 == pytest.approx(12.7613, abs=1e-4)
+
+
+def test_square_root_models_where_they_meet_others():
+    long = problems.heston_call(100, 200, 10, 0, 0.16, 0.16, 1, 2, -0.8)
+    assert long.reference.y0 == pytest.approx(4.95212, abs=1e-5)
+    still = problems.bates_call(1, 0.9, 1, 0.05, 0.0625, 0.0625, 1, 1e-3, 0, 0.3, 0.5, 0.25)
+    assert still.reference.y0 == pytest.approx(0.2272662, abs=1e-6)
+    assert problems.cev_call(1, 1, 1, 0.2, 0.99).reference.y0 == pytest.approx(0.079656, abs=1e-6)
 
 
 def test_validation_covers_the_whole_library():

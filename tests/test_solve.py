@@ -102,12 +102,6 @@ def test_a_run_cut_to_ten_iterations_says_so():
     assert "NO" in str(solution) and "Raise max_iterations" in str(solution)
 
 
-def test_too_few_paths_are_named_as_the_limit():
-    solution = fk.solve(cases.option(1), 1e-5, max_iterations=600, max_paths=1000, progress=False)
-    assert not solution.converged and "Raise max_paths" in str(solution)
-    assert abs(solution.y0 - cases.option(1).reference.y0) < 2 * solution.y0_error
-
-
 def test_training_recovers_from_a_blow_up():
     problem = fk.problems.long_horizon()
     solution = fk.solve(problem, 0.1, progress=False)

@@ -12,6 +12,9 @@ from fbsde_keras.simulate.noise import AUDIT
 
 SAFETY = 2.0  # The errors' sizes are measured, but their directions are only drawn at random.
 GRID_NOISE = 1.4  # A variance that falls this much on twice the steps is mostly the grid's.
+# A rare event can move Y by a million of its units. The check then takes this much of that move as
+# the unit, since even rounding would fail it otherwise.
+AFTER_EVENT = 0.1
 GOOD_EXPOSURES = 0.1  # A relative error in Z and R below this is not worth a closer look.
 
 
@@ -80,8 +83,12 @@ def _value_error(sampler: ValueSampler, ladder: Ladder, mapper: Mapper) -> tuple
         state = [tf.constant(v, policy.dtype) for v in (np.full((batch, 1), grid.nodes[stop]), x)]
         a, b = (sampler(first + k * batch, grid, x, (stop, grid.steps)) for k in (1, 2))
         learned = a.start if sampler.reads_value else policy.value(*state).numpy()
-        return (a.value - learned) * (b.value - learned) / policy.envelope(*state).numpy() ** 2
+        unit = lenient = policy.envelope(*state).numpy()
+        if policy.tails:
+            moved = tf.math.divide_no_nan(learned - policy.y0, policy.scales.y_std).numpy()
+            lenient = np.hypot(unit, AFTER_EVENT * moved)
+        return (a.value - learned) * (b.value - learned) / np.square([unit, lenient], dtype=float)
 
-    found = np.concatenate(list(mapper(products, range(2 * ladder.paths // batch))))
-    mean, noise = found.mean(0), found.std(0) / np.sqrt(len(found))
-    return np.sqrt(np.abs(mean) + noise), np.sqrt(np.maximum(mean - 2 * noise, 0))
+    found = np.concatenate(list(mapper(products, range(2 * ladder.paths // batch))), 1)
+    mean, noise = found.mean(1), found.std(1) / np.sqrt(found.shape[1])
+    return np.sqrt(np.abs(mean[0]) + noise[0]), np.sqrt(np.maximum(mean[1] - 2 * noise[1], 0))

@@ -72,12 +72,14 @@ class Equation:
             for pair, own in zip(pairs, nodes, strict=True)
         ]
 
-    @functools.cached_property
+    @property
     def boundaries(self) -> Boundaries | None:
-        if not self.terms["diffusion"].graph.takes_root_of("x"):
-            return None
-        probes = self.probes(BOUNDARY_PROBES)
-        return find_boundaries(self.diffusion, probes, self.inner_state, self.horizon)
+        return self._special_steps[0]
+
+    @property
+    def proportional(self) -> tuple[int, ...]:
+        """The components that take a log-normal step. It is of first order, whatever sigma is."""
+        return self._special_steps[1]
 
     @property
     def inner_state(self) -> Array:
@@ -85,15 +87,6 @@ class Equation:
         start = self.probes(1)
         noisy = np.abs(self.diffusion(start).matrix()[0]).max(1) > 0
         return self.x0 + np.where(noisy, 0, self.drift(start)[0] * self.horizon / 8)
-
-    @functools.cached_property
-    def proportional(self) -> tuple[int, ...]:
-        """The components that take a log-normal step. It is of first order, whatever sigma is."""
-        if "x" not in self.terms["diffusion"].reads or not (
-            self.structure.lognormal or self.boundaries
-        ):
-            return ()
-        return find_proportional(self.diffusion, self.probes(BOUNDARY_PROBES))
 
     @property
     def data(self) -> list[Data]:
@@ -269,6 +262,18 @@ class Equation:
     def probe_at(self, x: Array) -> Point:
         """The first probe, moved to x [d]."""
         return self.complete(self.probes(1)._replace(x=tf.cast(x[None], self.dtype)))
+
+    @functools.cached_property
+    def _special_steps(self) -> tuple[Boundaries | None, tuple[int, ...]]:
+        """Found together, because `data` asks for them before any program is traced."""
+        term, boundaries = self.terms["diffusion"], None
+        if "x" not in term.reads or not (self.structure.lognormal or term.graph.takes_root_of("x")):
+            return None, ()
+        probes = self.probes(BOUNDARY_PROBES)
+        if term.graph.takes_root_of("x"):
+            boundaries = find_boundaries(self.diffusion, probes, self.inner_state, self.horizon)
+        wanted = self.structure.lognormal or boundaries
+        return boundaries, find_proportional(self.diffusion, probes) if wanted else ()
 
     @functools.cached_property
     def _y_start(self) -> Array:

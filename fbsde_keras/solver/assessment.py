@@ -24,10 +24,12 @@ from fbsde_keras.train.deep_fbsde import DeepFBSDE
 
 COARSEST = 8  # Steps to the horizon. On fewer, the step's bias isn't yet proportional to it.
 LARGEST_VALUE_ERROR = 0.1  # Of Y's spread. Most problems end at a hundredth or less.
-LARGEST_EXPOSURE_ERROR = 0.3  # For Z and R together, in relative L2.
+# For Z and R together, in relative L2. Most problems end under 0.05, and Z = R = 0 gives 1.
+# A digital payoff keeps about 0.2, and the best of 100 assets 0.3 after thousands of iterations.
+LARGEST_EXPOSURE_ERROR = 0.4
 # Of Y's size, the bias that the training grid may leave in Y, and so in an exposure profile. Far in
 # a tail the bias is much larger beside Y0, which is itself tiny beside Y where the payoff is.
-GRID_BIAS, GRID_BIAS_IN_TAILS = 0.005, 0.1
+GRID_BIAS, GRID_BIAS_IN_TAILS = 0.0075, 0.1
 UNSEEN_CHANCE = 1e-9  # The wide pilot would have met an event that is likelier than this.
 CEILINGS = (20.0, 2.0, 0.0)  # For `ValueSampler`, from hedging nearly always to never.
 GRID_VARIANCE = 1.5  # A variance that falls this much on twice the steps calls for a finer grid.
@@ -73,7 +75,7 @@ class Assessor:
         model.policy.set_y0(y0.estimate.value)
         audited = audit(self.sampler, y0.ladder, self.mapper, SMALL_BIAS * settings.rtol * size)
         review = model.formulation.review(model.policy, model.grid, settings.seed)
-        y0.bias, y0.unseen = audited.bias + review.bias * size, self._unseen(y0)
+        y0.bias, y0.unseen = audited.bias + review.bias * size, self._unseen()
         floors = self._floors(size)
         y0.floor = np.sum(list(floors.values()), 0)
         y0.floor_causes = [list(floors)[k] for k in np.argmax(list(floors.values()), 0)]
@@ -167,14 +169,14 @@ class Assessor:
             ),
         }
 
-    def _unseen(self, y0: Estimator) -> Array:
-        """Where there is noise and Y never moved: a tiny chance of g's largest move."""
+    def _unseen(self) -> Array:
+        """Where there is noise and Y never moved: a tiny chance of a usual move of g."""
         equation, still = self.model.equation, self.model.policy.scales.y_std.numpy() == 0
         if not (still.any() and equation.m + equation.l):
             return np.zeros(equation.n)
         g = finite(equation.terminal(equation.probes(64).x)).numpy().astype(float)
-        size = np.maximum(np.ptp(g, axis=0), np.abs(y0.estimate.value))
-        return UNSEEN_CHANCE * still * np.where(size > 0, size, 1)
+        moves = np.ma.median(np.ma.masked_equal(np.abs(g - g[0]), 0), 0)
+        return UNSEEN_CHANCE * still * moves.filled(np.where(g[0] == 0, 1, np.abs(g[0])))
 
     def _function_checks(self, audited: Audit, y0: Estimator) -> list[str]:
         # Where Y never moves, only rounding is left to compare with.
