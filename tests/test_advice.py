@@ -10,6 +10,7 @@ from scipy import stats
 
 import fbsde_keras as fk
 from experiments import cases
+from fbsde_keras.problem import marks
 
 
 def solve(problem, rtol, **options):
@@ -81,15 +82,14 @@ def test_a_rate_that_is_a_function_is_cut_off_as_the_same_constant_is():
     assert law(0.01).mass > 1.2 * law(1).mass
 
 
-def charged(function):
-    """R(w) = w, so Y0 is 1 plus twice the mean of the function."""
-    jumps = fk.Jumps(2, lambda s, w: w, stats.norm(0, 0.3))
-    return fk.FBSDE(0, 1, None, None, jumps, lambda s: s.integrate(function), lambda x: 1 + x)
-
-
 def test_a_step_in_the_mark_is_integrated_exactly():
     for level in (-0.123, 0.007, 0.4):
-        problem = charged(lambda w, r, level=level: ops.cast(w > level, w.dtype) + 0 * r)
+
+        def driver(s, level=level):
+            return s.integrate(lambda w, r: ops.cast(w > level, w.dtype) * r)
+
+        jumps = fk.Jumps(2, lambda s, w: w, stats.norm(0, 0.3))
+        problem = fk.FBSDE(0, 1, None, None, jumps, driver, lambda x: x)
         nodes, weights = equation_of(problem).families[0].law.rule
         assert weights @ (nodes > level) == pytest.approx(stats.norm.sf(level / 0.3), abs=1e-6)
 
@@ -111,17 +111,14 @@ def test_the_quadrature_of_a_step_that_moves():
     assert smooth.r(0.5, 0, 0.2).item() == pytest.approx(0.2, rel=0.05)
 
 
-def test_marks_too_rare_to_tabulate():
-    """X keeps the highest mark, and the payoff lies where few tables reach."""
+def test_marks_too_rare_to_tabulate(monkeypatch):
+    """As for a law whose farthest quantiles SciPy can't give. This one's table ends near 21."""
+    monkeypatch.setattr(marks, "FARTHEST_SCORE", marks.WIDEST_SCORE)
 
-    def problem(*families):
-        jumps = [
-            fk.Jumps(rate, lambda s, w: ops.relu(w - s.x), law, False) for rate, law in families
-        ]
-        return fk.FBSDE(0, 1, jumps=jumps, terminal=lambda x: ops.exp(7 * x - 24.5))
+    def beyond(level):
+        jumps = fk.Jumps(1e-5 * np.exp(-level), lambda s, w: w, stats.expon(level), False)
+        return fk.FBSDE(0, 1, jumps=jumps, terminal=lambda x: ops.relu(x - 17) * 1e5 * np.exp(17))
 
-    whole = solve(problem((1, stats.norm())), 2e-2)
-    assert "too rare to tabulate" in str(whole)
-    far = stats.norm.sf(3)
-    apart = problem((1 - far, stats.truncnorm(-np.inf, 3)), (far, stats.truncnorm(3, np.inf)))
-    assert_right(solve(apart, 2e-2), 1, slack=1e-4)
+    whole = solve(beyond(0), 2e-2)
+    assert "too rare to tabulate" in str(whole) and abs(whole.y0 - 1) < whole.y0_error
+    assert_right(solve(beyond(15), 2e-2), 1, slack=1e-4)

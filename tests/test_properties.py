@@ -75,6 +75,17 @@ def test_the_jump_term_has_mean_zero_for_each_kind_of_mark_and_rate(marks, rate)
     assert_martingale(random_model((2, 1, 1, 2), 3, marks, rate, driver=False, diffusion=False))
 
 
+def test_y_is_a_martingale_where_z_is_exactly_zero():
+    """The variance spends most of its time at zero, and the jumps keep Y's curvature alive."""
+    model = fk.DeepFBSDE(fk.problems.bates_call(interest=0, theta=0.002, xi=1), steps=4, width=6)
+    for block, output in (("r", 0), ("z", -3)):  # R's mean, and the weight of `along_z`.
+        kernel = model.policy.blocks[block].kernels[-1]
+        values = kernel.numpy()
+        values[:, -1, output] = 1
+        kernel.assign(values)
+    assert_martingale(model)
+
+
 @settings(max_examples=4)
 @given(models)
 def test_y_is_a_martingale_for_any_weights(drawn):

@@ -14,6 +14,7 @@ from fbsde_keras.simulate.timeline import Timeline
 COMBINATIONS = np.vstack([[0, -1, 2], np.array([1, -3, 2]) / 3, np.eye(3)])
 VALUE, LEFTOVER, COARSE, MIDDLE, FINE = range(5)
 Z95 = 1.96
+MISSED_SAMPLES = 2  # Where three were due, one or none comes in a fifth of all runs.
 # If the bias falls by the factor q with each doubling of the steps, extrapolation leaves
 # 3 q / (1 - q) times the leftover: 1 at second order, 3 near first order, and 7.2 at order a half.
 SMOOTH_FACTOR = 2.0  # Twice what second order leaves.
@@ -133,10 +134,10 @@ class Ladder:
     @property
     def value_noise(self) -> Array:
         """The 95% half-width of the value's own samples."""
-        # With heavy tails the variance is unreliable, and the largest sample says by how much.
-        return np.hypot(
-            Z95 * np.sqrt(self.variances[VALUE] / self.paths), self._largest / self.paths
-        )
+        # With heavy tails, samples as large as the largest may have been missed, and the variance
+        # is then too small as well. As in Bernstein's inequality, that adds to the width.
+        usual = Z95 * np.sqrt(self.variances[VALUE] / self.paths)
+        return usual + MISSED_SAMPLES * self._largest / self.paths
 
     def estimate(self, other: Array) -> Estimate:
         # Noise can hide a step bias, and it then pushes the value the same way as that bias does.

@@ -283,10 +283,11 @@ class Scheme:
         terms = SecondOrder()
         if equation.m:
             squares = rows.total((tf.square(increments.brownian) - dt)[:, None])
-            along = tf.math.divide_no_nan(diffusive, tf.sqrt(rows.total(tf.square(point.z))))
+            length = tf.sqrt(rows.total(tf.square(point.z)))
+            along = tf.math.divide_no_nan(diffusive, length)
             terms = terms._replace(
                 all_of_w=squares * (1 if rows.separable else equation.m**-0.5),
-                along_z=tf.square(along) - dt,
+                along_z=tf.square(along) - dt * tf.sign(length),  # A Z of zero has no direction.
             )
         if equation.families:
             move = variation = power = 0
