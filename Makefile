@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
 
-.PHONY: install exp1 exp2 exp3 control tensorboard lint test test-install validate bench
+.PHONY: install exp1 exp2 exp3 control tensorboard lint test test-long test-install validate bench
 
 install: $(READY)
 
@@ -19,8 +19,13 @@ exp1 exp2: exp%: $(READY)
 exp3: $(READY)
 	@$(BIN)/python -m experiments.twin $(FLAGS)
 
-control validate bench: $(READY)
+control bench: $(READY)
 	@$(BIN)/python -m experiments.$@ $(FLAGS)
+
+# With no flags it runs the long tests too.
+validate: $(READY)
+	@$(BIN)/python -m experiments.validate $(FLAGS)
+	$(if $(FLAGS),,$(MAKE) test-long)
 
 tensorboard: $(READY)
 	$(BIN)/tensorboard --logdir=runs --host=localhost $(FLAGS)
@@ -32,6 +37,9 @@ lint: $(READY)
 
 test: lint
 	$(BIN)/pytest -n 2 $(FLAGS)
+
+test-long: $(READY)
+	$(BIN)/pytest -n 2 -m long $(FLAGS)
 
 test-install: $(READY)
 	$(BIN)/pytest -m install $(FLAGS)

@@ -42,6 +42,10 @@ def merton_box() -> fk.FBSDE:
     )
 
 
+def long_heston() -> fk.FBSDE:
+    return problems.heston_call(100, 200, 10, 0, v0=0.16, theta=0.16, kappa=1, xi=2, rho=-0.8)
+
+
 def netting_set() -> fk.FBSDE:
     """Twenty trades on five correlated assets, with both defaults and funding costs."""
     random, kinds = np.random.default_rng(0), ("call", "put", "forward")
@@ -75,6 +79,7 @@ LIBRARY = dict(
         case("variance_gamma_call"),
         case("cgmy_call"),
         case("heston_call"),
+        ("heston_call over ten years", Case(long_heston, 5e-3)),
         case("bates_call"),
         case("cir_bond"),
         case("cev_call"),

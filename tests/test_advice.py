@@ -94,6 +94,7 @@ def test_a_step_in_the_mark_is_integrated_exactly():
         assert weights @ (nodes > level) == pytest.approx(stats.norm.sf(level / 0.3), abs=1e-6)
 
 
+@pytest.mark.long
 def test_the_quadrature_of_a_step_that_moves():
     def problem(step):
         jumps = fk.Jumps(2, lambda s, w: w, stats.norm(0, 0.3))

@@ -29,7 +29,13 @@ def assert_optimal(problem, solution):
     assert miss < min(2 * solution.objective_error, 1e-3 * abs(solution.objective))
 
 
-@pytest.mark.parametrize("name", ["lq_dense", "portfolio", "consumption"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "portfolio",
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("lq_dense", "consumption")),
+    ],
+)
 def test_policy_and_objective(solved, name):
     assert_optimal(*solved(name))
 
@@ -54,6 +60,7 @@ def test_the_hamiltonian_and_its_gradients_with_marks_and_raw_jumps():
     np.testing.assert_allclose(equation.terminal(x), -x)
 
 
+@pytest.mark.long
 def test_an_argmax_with_marked_raw_jumps():
     """Marks of mean 0 and variance 1/4 give the same Riccati equation as `lq_jumps`."""
     jumps = fk.Jumps(2, lambda s, w: w * s.u, stats.norm(0, 0.5), compensated=False)
@@ -76,6 +83,7 @@ def test_a_wrong_argmax_does_not_converge():
     assert not solution.converged and "Check argmax" in str(solution)
 
 
+@pytest.mark.long
 def test_bounds_that_bind(tmp_path):
     low, high = -0.5, -0.3
     solution = fk.solve(quadratic(bounds=(low, high)), progress=False)

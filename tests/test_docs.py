@@ -11,9 +11,12 @@ PAGES = {
     )
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 }
+LONG = {"pricing.md": pytest.mark.long, "rare.md": pytest.mark.long}
 
 
-@pytest.mark.parametrize("page", [name for name, examples in PAGES.items() if examples])
+@pytest.mark.parametrize(
+    "page", [pytest.param(name, marks=LONG.get(name, ())) for name in PAGES if PAGES[name]]
+)
 def test_examples_run_and_converge(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

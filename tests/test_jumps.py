@@ -138,6 +138,7 @@ def test_state_dependent_rates_and_infinite_activity(solved, name):
     assert np.var(payoff - paths.y[:, -1]) < 0.02 * np.var(payoff)
 
 
+@pytest.mark.long
 def test_a_driver_reads_r_at_a_mark_and_integrates_over_two_families():
     """For g = x, R(w) is the jump's size, so the driver is a known constant."""
     families = [fk.Jumps(2, lambda s, w: w, stats.norm(0.1, 0.3)), fk.Jumps(0.5, -0.4)]

@@ -21,6 +21,9 @@ def surface():
 def test_prices_delta_and_hedge_from_one_training(surface):
     assert surface.converged
     np.testing.assert_allclose(surface.y(0, [80, 100, 120])[:, 0], [3.1463, 12.7613, 28.0863], 5e-3)
+    x, exact = np.array([[80.0], [100], [120]]), cases.merton_box().reference.y
+    for t in (0.25, 0.5):  # The fit at t = 0 must leave later times alone: to 1% of Y0.
+        np.testing.assert_allclose(surface.y(t, x), exact(t, x), atol=0.13)
     assert surface.y(0, [100]).item() == pytest.approx(surface.y0.item(), rel=1e-6)
     assert surface.gradient(0, [100]).item() == pytest.approx(0.6497, abs=0.01)
     assert surface.hedge(0, [100]).item() == pytest.approx(0.5903, abs=0.01)
@@ -96,6 +99,7 @@ def test_the_hedge_uses_only_traded_components():
         np.testing.assert_allclose(least_variance(equation, point, traded)[0, 0], exact, atol=1e-6)
 
 
+@pytest.mark.long
 def test_wrong_way_cva_against_plain_monte_carlo():
     problem = fk.problems.xva(default_rate=lambda x: 0.05 * (x / 100) ** 3)
     solution = fk.solve(problem, 5e-3, progress=False)

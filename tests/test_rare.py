@@ -57,6 +57,7 @@ def test_a_catastrophe_beyond_a_threshold():
     assert solution.r(0.5, 0).item() == pytest.approx(-5000, rel=0.05)
 
 
+@pytest.mark.long
 def test_a_rare_jump_that_raises_the_rate_of_the_next():
     def rate(s):
         return 1e-6 * ops.relu(1 - s.x) + 0.5 * s.x * (2 - s.x)
@@ -68,6 +69,7 @@ def test_a_rare_jump_that_raises_the_rate_of_the_next():
     assert solution.r(1, 0).item() == pytest.approx(1 - np.exp(-0.5), rel=0.1)
 
 
+@pytest.mark.long
 def test_a_layer_that_one_mark_in_a_million_reaches():
     law = stats.lognorm(1.0)
     level = law.isf(1e-6)

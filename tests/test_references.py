@@ -56,8 +56,7 @@ def test_other_quantities():
 
 
 def test_square_root_models_where_they_meet_others():
-    long = problems.heston_call(100, 200, 10, 0, 0.16, 0.16, 1, 2, -0.8)
-    assert long.reference.y0 == pytest.approx(4.95212, abs=1e-5)
+    assert cases.long_heston().reference.y0 == pytest.approx(4.95212, abs=1e-5)
     still = problems.bates_call(1, 0.9, 1, 0.05, 0.0625, 0.0625, 1, 1e-3, 0, 0.3, 0.5, 0.25)
     assert still.reference.y0 == pytest.approx(0.2272662, abs=1e-6)
     assert problems.cev_call(1, 1, 1, 0.2, 0.99).reference.y0 == pytest.approx(0.079656, abs=1e-6)

@@ -12,10 +12,10 @@ from fbsde_keras.problems.reference import known
     ("name", "parameters"),
     [
         ("exponential_twin", {}),
-        ("lq_jumps", {"d": 10, "form": "fbsde"}),
+        pytest.param("lq_jumps", {"d": 10, "form": "fbsde"}, marks=pytest.mark.long),
         ("coupled_sine", {}),
         ("controlled_brownian", {"rtol": 5e-3}),
-        ("quadratic_gradient", {}),
+        pytest.param("quadratic_gradient", {}, marks=pytest.mark.long),
     ],
 )
 def test_y0_z_and_r_with_the_defaults(solved, name, parameters):
@@ -32,6 +32,7 @@ def test_hjb_at_a_strength_where_z_matters(solved):
     assert_solved(*solved("hjb", strength=10))
 
 
+@pytest.mark.long
 def test_a_coupled_problem_with_four_different_sizes():
     """Y = A X + c (T - t), so Z = A sigma and R = A gamma. All four coefficients read them."""
     d, n, m, sources = 3, 2, 4, 5
@@ -110,6 +111,7 @@ def test_training_recovers_from_a_blow_up():
     assert_solved(problem, solution, 0.1)
 
 
+@pytest.mark.long
 def test_a_value_that_compounds_is_not_taken_for_a_blow_up():
     problem = fk.FBSDE(0, 1, diffusion=1, driver=lambda s: 6 * s.y, terminal=ops.cos)
     known(problem, y=lambda t, x: np.exp(5.5 * (1 - t)) * np.cos(x))

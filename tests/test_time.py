@@ -81,6 +81,7 @@ def test_a_yearly_cycle_over_32_years():
     assert solution.z(16, [1]).item() == pytest.approx(0.16, rel=0.15)
 
 
+@pytest.mark.long
 def test_a_put_under_seven_pillars_takes_about_the_work_of_a_flat_one(tmp_path):
     stepped, flat = (curves.pillar_put(flat) for flat in (False, True))
     solution, plain = solve(stepped), solve(flat)

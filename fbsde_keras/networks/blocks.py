@@ -66,9 +66,10 @@ class Block(keras.layers.Layer):
 
         return self._through(inputs, [kernel.value for kernel in self.kernels], mixed)
 
-    def first_hidden(self, inputs: Tensor) -> Tensor:
-        """What the last layer reads at the first knot."""
-        return self._hidden(inputs, [kernel.value[:1] for kernel in self.kernels], _grouped)
+    def last_hidden(self, inputs: Tensor, shares: Tensor) -> Tensor:
+        """What the last layer reads, with the knots mixed by `shares` [1, knots]."""
+        kernels = [tf.tensordot(shares, kernel.value, 1) for kernel in self.kernels]
+        return self._hidden(inputs, kernels, _grouped)
 
     def inherit(self, kernels: Sequence[Array]) -> None:
         """Becomes the function that the kernels of a block no wider than this one give.

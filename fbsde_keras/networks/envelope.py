@@ -67,7 +67,7 @@ class Envelope(keras.layers.Layer):
 
     def fit(self, inputs: Tensor, tails: Tails) -> None:
         """Sets the last layer. `inputs` are those at the states in `tails`."""
-        hidden = self.block.first_hidden(inputs).numpy().astype(float)
+        hidden = self.block.last_hidden(inputs, tf.ones([1, 1], self.dtype)).numpy().astype(float)
         features = np.column_stack([hidden, np.ones(len(hidden))])
         last = np.column_stack(
             [_regression(features, each, tails.weights) for each in tails.sizes.T]

@@ -181,16 +181,22 @@ class Policy(Functions):
         for name, block in self.blocks.items():
             block.inherit([kernel.numpy() for kernel in other.blocks[name].kernels])
 
-    def start_features(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """At t = 0: what the value block's last layer reads, with a 1 for its bias; its value."""
+    def start_features(self, t: float, x: Tensor) -> tuple[Tensor, Tensor]:
+        """At time t: how the value block moves with its first knot's last layer; and its value."""
         scales = self.scales
-        features = self._features(tf.zeros_like(x[:, :1]), x, 1, scales)
-        hidden = self.blocks["y"].first_hidden(features.value_inputs)
+        features = self._features(t + tf.zeros_like(x[:, :1]), x, 1, scales)
+        hidden = self.blocks["y"].last_hidden(features.value_inputs, features.shares)
         hidden = tf.concat([hidden, tf.ones_like(x[:, :1])], 1)
-        return hidden, self._free_value(features, scales)
+        reach = features.shares[:, :1] * tf.sqrt(features.left)
+        return hidden * reach, self._free_value(features, scales)
+
+    def bend(self) -> Tensor:
+        """How far the value block is bent to pass through Y0, in Y's units, [1, n]."""
+        scales = self.scales
+        return tf.math.divide_no_nan(self._anchor() - self._origin(scales), scales.y_std)
 
     def correct_start(self, change: Array) -> None:
-        """Adds `start_features` times `change` [features, n], in envelopes, to Y at t = 0."""
+        """Adds `start_features` times `change` [features, n], in envelopes, to Y."""
         kernel, y_std = self.blocks["y"].kernels[-1], self.scales.y_std.numpy()
         values = kernel.numpy()
         values[0, :, : len(y_std)] += np.divide(change, y_std, out=0 * change, where=y_std > 0)
@@ -307,18 +313,18 @@ class Policy(Functions):
         equation = self.equation
         x0 = equation.start.tensor[None]
         free = self._free_value(features, scales)
-        if first_is_start:
-            origin = free[:1]
-        else:
-            origin = self._free_value(
-                self._features(tf.zeros_like(x0[:, :1]), x0, 1, scales), scales
-            )
+        origin = free[:1] if first_is_start else self._origin(scales)
         near = tf.nn.relu(1 - (1 - features.left) / scales.first_step)
         if equation.over_region:
             # The bend has faded to e^-4 at the faces of the box.
             offset = tf.math.divide_no_nan(2 * (x - x0), equation.extent.tensor)
             near *= tf.exp(-4 * tf.reduce_sum(tf.square(offset), 1, keepdims=True))
         return free + near * (self._anchor() - origin)
+
+    def _origin(self, scales: Scales) -> Tensor:
+        """`_free_value` at (0, x0), [1, n]."""
+        x0 = self.equation.start.tensor[None]
+        return self._free_value(self._features(tf.zeros_like(x0[:, :1]), x0, 1, scales), scales)
 
     def _anchor(self) -> Tensor:
         return self.y0

@@ -135,7 +135,8 @@ class Solution:
             rival = theirs(*job)
             return np.hstack([rival, ours(*job) - rival])
 
-        ladder = Ladder(both, ours.batch, SCORE, self._answer.timeline, objective.steps // 4, map)
+        timeline, rough = self._answer.timeline, self._equation.structure.rough
+        ladder = Ladder(both, ours.batch, SCORE, timeline, objective.steps // 4, map, rough)
         with runtime.computing():
             ladder.add(objective.paths)
         found = ladder.estimate(objective.other)

@@ -98,17 +98,20 @@ def stepwise(
         following = tf.concat([fixed.y[batch:], end.payoff], 0)
         misses = tf.reshape(following - predicted, [steps, batch * equation.n])
         growth = _compounding(scheme, fixed, dt) if stabilised and not tilted else 1
+        extra = formulation.extra_loss(point)
+        if equation.over_region:
+            # The block could learn to cancel any bend, and would be wrong once that is taken out.
+            extra += mean_square(policy.bend())
         if policy.tails:
             gains = tf.reshape(driver * dt, misses.shape)
             objective, mismatch = _weighted(policy, scheme, end, misses, gains, growth)
-            return Outcome(objective + formulation.extra_loss(point), mismatch, end.fault)
+            return Outcome(objective + extra, mismatch, end.fault)
         ahead = tf.cumsum(misses * growth, exclusive=True, reverse=True)
         errors = misses + tf.stop_gradient(ahead / growth)
         y_std = policy.scales.y_std
         objective = mean_square(tf.math.divide_no_nan(tf.reshape(errors, [-1, equation.n]), y_std))
-        objective += formulation.extra_loss(point)
         mismatch = tf.reshape(tf.reduce_sum(misses, 0), [batch, equation.n])
-        return Outcome(objective, mismatch, end.fault)
+        return Outcome(objective + extra, mismatch, end.fault)
 
     return outcome
 
