@@ -112,6 +112,7 @@ def test_the_quadrature_of_a_step_that_moves():
     assert smooth.r(0.5, 0, 0.2).item() == pytest.approx(0.2, rel=0.05)
 
 
+@pytest.mark.long
 def test_marks_too_rare_to_tabulate(monkeypatch):
     """As for a law whose farthest quantiles SciPy can't give. This one's table ends near 21."""
     monkeypatch.setattr(marks, "FARTHEST_SCORE", marks.WIDEST_SCORE)

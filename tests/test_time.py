@@ -198,6 +198,7 @@ def test_what_the_scan_misses_shows_in_the_bar(monkeypatch):
     assert abs(solution.y0 - 0.0505152) < 2 * solution.y0_error < 0.002
 
 
+@pytest.mark.long
 def test_a_knot_moved_over_40_dates():
     """The truth is in a 95% interval in at least 36 of 40, but for one set of dates in twenty."""
     off = []
