@@ -27,6 +27,8 @@ def test_sampling_noise():
     problem = cases.option(1)
     short = solve(problem, 1e-3, max_paths=4096)
     assert short.summary()["paths"] >= 4096
+    assert abs(short.y0 - problem.reference.y0) < 2 * short.y0_error
+    assert short.gradient(0, 1).item() == pytest.approx(0.6368, abs=0.02)
     assert_right(solve(problem, 1e-3, max_paths=advised(short, "max_paths to ")), 0.1045058)
     assert_right(solve(problem, advised(short, "loosen rtol to "), max_paths=4096), 0.1045058)
 

@@ -267,10 +267,11 @@ class Equation:
     def _special_steps(self) -> tuple[Boundaries | None, tuple[int, ...]]:
         """Found together, because `data` asks for them before any program is traced."""
         term, boundaries = self.terms["diffusion"], None
-        if "x" not in term.reads or not (self.structure.lognormal or term.graph.takes_root_of("x")):
+        has_root = term.graph.takes_root_of("x")
+        if not (has_root or (self.structure.lognormal and "x" in term.reads)):
             return None, ()
         probes = self.probes(BOUNDARY_PROBES)
-        if term.graph.takes_root_of("x"):
+        if has_root:
             boundaries = find_boundaries(self.diffusion, probes, self.inner_state, self.horizon)
         wanted = self.structure.lognormal or boundaries
         return boundaries, find_proportional(self.diffusion, probes) if wanted else ()

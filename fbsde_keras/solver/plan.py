@@ -28,9 +28,7 @@ STABILITY_MARGIN, MOST_FOR_STIFFNESS = 8, 64
 # Iterations of a first round at rtol 1e-3.
 SHORT_ROUND = 300  # One smooth function of time and state to learn.
 LONG_ROUND = 600  # Feedback on X, a matrix Z, R over the marks, an envelope or a boundary.
-REGION_ROUND = (
-    1200  # The value block is itself the result, or a boundary bends Y in other components.
-)
+REGION_ROUND = 1200  # The value block is itself the result, or a boundary bends Y sharply.
 FEWEST_AFTER_BLOW_UP = 500  # The learning rate is halved then.
 
 # Steps times paths in a batch. On a CPU, more would leave the cache.
