@@ -117,6 +117,36 @@ LIBRARY = dict(
     ]
 )
 
+JUMPY = {"x0": 100, "strike": 100, "interest": 0.05, "rate": 1}
+CALM = {"x0": 80, "horizon": 0.5, "rate": 0, "dividend": 0.02}
+CONTRACTS = dict(
+    [
+        case("asian_call"),
+        case("autocall"),
+        case("barrier_call"),
+        case("barrier_call", dates=52, rate=1),
+        case("barrier_call", x0=85),
+        case("kou_barrier"),
+        case("swap"),
+        case("bermudan_put"),
+        case("bermudan_put", dates=12, **JUMPY),
+        case("bermudan_put", d=10, dates=12, **JUMPY),
+        case("american_put", horizon=1, vol=0.2, rate=1, jump_mean=-0.1, jump_std=0.15),
+        case("american_put"),
+        case("heston_american_put"),
+        case("american_call"),
+        case("american_call", x0=100, strike=80, horizon=3, interest=-0.05, vol=0.03, drop=0),
+        case("american_put", x0=36, strike=40, horizon=1, interest=-0.012, vol=0.2, rate=0),
+        case("american_put", vol=0.001, **CALM),
+        case("american_put", vol=0, **CALM),
+        case("swing"),
+        case("max_call", d=2),
+        case("max_call"),
+        case("reverse_convertible"),
+    ]
+)
+LIBRARY |= CONTRACTS
+
 # Fixed before their first run, and never used to tune the solver.
 VARIANTS = dict(
     [

@@ -14,12 +14,15 @@ def along_paths(problem: Any, solution: fk.Solution, paths: int = 256) -> dict[s
         return {}
     sample = solution.simulate(paths, seed=1)
     states = list(zip(sample.t[:-1], sample.x.swapaxes(0, 1).astype(float), strict=False))
+    # A path that has ended needs no hedge.
+    running = sample.t[:-1].astype(sample.ended.dtype) < sample.ended[:, None]
     return {
         name: (
-            getattr(sample, name),
-            np.stack([getattr(problem.reference, name)(t, x) for t, x in states], 1),
+            getattr(sample, name)[running],
+            np.stack([getattr(problem.reference, name)(t, x) for t, x in states], 1)[running],
         )
         for name in known
+        if running.any()
     }
 
 

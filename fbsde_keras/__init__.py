@@ -8,6 +8,7 @@ from fbsde_keras import problems
 from fbsde_keras.api import solve
 from fbsde_keras.errors import DivergenceError
 from fbsde_keras.files import VERSION as __version__  # noqa: F401
+from fbsde_keras.problem.events import Exercise, Exit, Payment, Reset
 from fbsde_keras.problem.interpolate import interpolate
 from fbsde_keras.problem.state import State
 from fbsde_keras.problem.statement import FBSDE, Box, Control, Jumps
@@ -22,7 +23,11 @@ __all__ = [
     "Control",
     "DeepFBSDE",
     "DivergenceError",
+    "Exercise",
+    "Exit",
     "Jumps",
+    "Payment",
+    "Reset",
     "Solution",
     "State",
     "TensorBoard",

@@ -8,6 +8,7 @@ import tensorflow as tf
 from fbsde_keras.errors import Array, DivergenceError
 from fbsde_keras.estimate.ladder import FINE, MIDDLE, Ladder, Mapper
 from fbsde_keras.estimate.sampling import ValueSampler
+from fbsde_keras.simulate.grid import MOST_FED_STEPS
 from fbsde_keras.simulate.noise import AUDIT
 
 SAFETY = 2.0  # The errors' sizes are measured, but their directions are only drawn at random.
@@ -43,7 +44,8 @@ def audit(sampler: ValueSampler, ladder: Ladder, mapper: Mapper, harmless: Array
 
     A bias below `harmless` [n] is not worth a closer look.
     """
-    half, finest = (ladder.grids[0].split(parts) for parts in (2, 16))
+    closer = 4 if 16 * ladder.base <= MOST_FED_STEPS else 2  # Than the ladder's finest grid.
+    half, finest = (ladder.grids[0].split(parts) for parts in (2, 4 * closer))
     y_error, clear = _value_error(sampler, ladder, mapper)
 
     def from_variances(coarse: Array, fine: Array, ratio: int) -> Audit:
@@ -61,7 +63,7 @@ def audit(sampler: ValueSampler, ladder: Ladder, mapper: Mapper, harmless: Array
         # The grid's own noise hides how good Z and R are, and looking closer is cheap.
         firsts = range(AUDIT, AUDIT + ladder.paths, sampler.batch)
         values = mapper(lambda first: sampler(first, finest, sampler.equation.x0).value, firsts)
-        found = from_variances(fine, np.concatenate(list(values)).var(0), 4)
+        found = from_variances(fine, np.concatenate(list(values)).var(0), closer)
     if sampler.policy.tails:
         # A few paths with large weights make up the variance, and say little about the functions.
         batch = sampler(AUDIT, finest, sampler.equation.x0)
@@ -79,7 +81,8 @@ def _value_error(sampler: ValueSampler, ladder: Ladder, mapper: Mapper) -> tuple
 
     def products(index: int) -> Array:
         stop, first = grid.steps * (1 + 2 * (index % 2)) // 4, AUDIT + (1 + 3 * index) * batch
-        x = sampler(first, grid, span=(0, stop)).x
+        reached = sampler(first, grid, span=(0, stop))
+        x = reached.x
         state = [tf.constant(v, policy.dtype) for v in (np.full((batch, 1), grid.nodes[stop]), x)]
         a, b = (sampler(first + k * batch, grid, x, (stop, grid.steps)) for k in (1, 2))
         learned = a.start if sampler.reads_value else policy.value(*state).numpy()
@@ -87,7 +90,8 @@ def _value_error(sampler: ValueSampler, ladder: Ladder, mapper: Mapper) -> tuple
         if policy.tails:
             moved = tf.math.divide_no_nan(learned - policy.y0, policy.scales.y_std).numpy()
             lenient = np.hypot(unit, AFTER_EVENT * moved)
-        return (a.value - learned) * (b.value - learned) / np.square([unit, lenient], dtype=float)
+        shared = np.where(reached.running[:, None], (a.value - learned) * (b.value - learned), 0)
+        return shared / np.square([unit, lenient], dtype=float)
 
     found = np.concatenate(list(mapper(products, range(2 * ladder.paths // batch))), 1)
     mean, noise = found.mean(1), found.std(1) / np.sqrt(found.shape[1])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fbsde_keras.errors import Array, DivergenceError
+from fbsde_keras.estimate.duality import Gap
 from fbsde_keras.estimate.ladder import FINE, LEFTOVER, MIDDLE, VALUE, Z95, Estimate, Ladder
 from fbsde_keras.simulate.jumps import RateError
 
@@ -35,6 +36,8 @@ class Estimator:
         floor: A bound on the error that nothing in a solve can remove, [k].
         floor_causes: Its main cause and the remedy, for each component.
         unseen: What a payoff that no path reached may add, [k]. It counts in the bar alone.
+        gap: What a better rule for exercise could gain. The estimate is in its middle.
+        finest_base: The most steps that the coarsest grid may be refined to.
     """
 
     def __init__(
@@ -49,11 +52,18 @@ class Estimator:
         self._goal, self._spread, self._work, self._report = goal, spread, work, report
         self.bias, self.floor, self.unseen = np.zeros((3, len(spread)))
         self.floor_causes = [ROUNDING] * len(spread)
+        self.gap, self.finest_base = Gap(*np.zeros((2, len(spread)))), FINEST_BASE
         self._start(ladder)
 
     @property
+    def learned(self) -> Array:
+        """The part of the bar that more training could remove."""
+        return self.bias + self.gap.width / 2
+
+    @property
     def estimate(self) -> Estimate:
-        return self.ladder.estimate(self.bias + self.floor + self.unseen)
+        found = self.ladder.estimate(self.learned + self.floor + self.unseen)
+        return found._replace(value=found.value + (self.gap.above - self.gap.below) / 2)
 
     @property
     def tolerance(self) -> Array:
@@ -88,7 +98,7 @@ class Estimator:
             excess = np.max(
                 ladder.clear_step_bias[short] / (STEP_SHARE * room[short] + 1e-300), initial=0
             )
-            if excess > 1 and ladder.base < FINEST_BASE:
+            if excess > 1 and ladder.base < self.finest_base:
                 # What extrapolation leaves falls fourfold when the steps are doubled.
                 self._start(ladder.finer(2 if excess < 4 or 4 * ladder.base > FINEST_BASE else 4))
                 continue
@@ -98,7 +108,7 @@ class Estimator:
             grid_noise = (ladder.variances[MIDDLE] > STEEP_FALL * ladder.variances[FINE])[
                 short
             ].all()
-            if grid_noise and wanted > 8 * ladder.paths and ladder.base < FINEST_BASE // 4:
+            if grid_noise and wanted > 8 * ladder.paths and ladder.base < self.finest_base // 4:
                 self._start(ladder.finer(2))
                 continue
             try:
@@ -134,6 +144,10 @@ class Estimator:
                 f"time-step bias, at {estimate.steps} steps. Smooth the coefficients",
             ),
             (self.bias, "errors in the learned Y, Z and R. Raise max_iterations"),
+            (
+                self.gap.width / 2,
+                "what a better rule for exercise could gain. Raise max_iterations",
+            ),
             (self.floor, self.floor_causes[k]),
         ]
         cause = max(causes, key=lambda pair: pair[0][k])[1]
@@ -141,7 +155,7 @@ class Estimator:
 
     def _room(self) -> Array:
         """What noise and step bias should come down to. Beside a large bias, less is no use."""
-        tolerance, other = self.tolerance - self.unseen, self.bias + self.floor
+        tolerance, other = self.tolerance - self.unseen, self.learned + self.floor
         return np.where(
             other > tolerance, other / 2, np.maximum(AIM * (tolerance - other), other / 8)
         )

@@ -20,7 +20,7 @@ MISSED_SAMPLES = 2  # Where three were due, one or none comes in a fifth of all 
 SMOOTH_FACTOR = 2.0  # Twice what second order leaves.
 ROUGH_FALL = 2**-0.5  # Order a half, which a step or a root in a coefficient can bring.
 SLOWEST_FALL = 0.9  # Grids that seem to converge more slowly still are far from any order.
-MOST_BASE = MOST_FED_STEPS // 16  # The audit splits the coarsest grid's steps in 16.
+MOST_BASE = MOST_FED_STEPS // 8  # The audit splits the coarsest grid's steps in 8 or more.
 Sample = Callable[[int, Grid], Array]
 Mapper = Callable[[Callable[..., Array], Iterable[Any]], Iterator[Any]]
 
@@ -70,9 +70,10 @@ class Ladder:
         rough: bool = False,
     ) -> None:
         self._rough = rough
-        self.sample, self.batch, self.base = sample, batch, min(base, MOST_BASE)
+        self.sample, self.batch = sample, batch
         self._first_path, self._timeline, self._mapper = first_path, timeline, mapper
-        coarse = timeline.grid(self.base)
+        coarse = timeline.grid(min(base, MOST_BASE))
+        self.base = coarse.steps
         self.grids = [coarse.split(parts, 4 // parts) for parts in (1, 2, 4)]
         self.steps_per_path, self.paths = 7 * self.base, 0
 

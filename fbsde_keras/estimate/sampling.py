@@ -12,11 +12,31 @@ from fbsde_keras.data import Data
 from fbsde_keras.errors import Array
 from fbsde_keras.estimate.sensitivity import Sensitivity
 from fbsde_keras.networks.policy import Policy
+from fbsde_keras.problem.contract import Arrival
+from fbsde_keras.problem.schedule import EXERCISE
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.simulate import jumps
 from fbsde_keras.simulate.euler import Moment, Scheme
 from fbsde_keras.simulate.grid import Grid, Steps
 from fbsde_keras.simulate.rollout import Choice, Step, rollout
+
+
+class Stop(NamedTuple):
+    """Where a run with events stopped.
+
+    Attributes:
+        arrival: Before the events there.
+        x, running: After them.
+        value: After them, [B, n]. Short of the horizon, it is the value block's if there is an
+            `Exercise`.
+        weight: How a change in Y before them changes Y at the start, [B, n, n].
+    """
+
+    arrival: Arrival
+    x: Array
+    running: Array
+    value: Array
+    weight: Array
 
 
 class Batch(NamedTuple):
@@ -26,9 +46,10 @@ class Batch(NamedTuple):
         start: The value block at the path's start, [B, n]; zero where the run has no use for it.
         correction: What to add to `start` for an estimate of the true value there, [B, n].
         curvature: The terms of `Sensitivity.curvature`, carried to the start: [3, B, n].
-        x: Where the path ended, [B, d].
+        x: Where the path ended, after any events there, [B, d].
         tilt: The integral of the squared drift given to W, [B].
         variation: The sum of the squared steps of Z's and R's martingale, carried to the start.
+        stop: With events, a `Stop`.
     """
 
     start: Array
@@ -37,6 +58,12 @@ class Batch(NamedTuple):
     x: Array
     tilt: Array
     variation: Array
+    stop: Any
+
+    @property
+    def running(self) -> Array:
+        """Whether no `Exit` has ended the path, [B]."""
+        return self.stop.running[:, 0] if self.stop else np.ones(len(self.x), bool)
 
     @property
     def value(self) -> Array:
@@ -92,10 +119,11 @@ class ValueSampler:
         self.batch = batch_size(equation.breadth * equation.rows.stored)
         self._tilted = "z" in equation.reads and equation.m > 0
         self._grows = bool(equation.reads - {"z"}) or (self._tilted and equation.rows.stored > 1)
-        self._weighted = self._grows or bool(policy.tails)
+        self._weighted = self._grows or bool(policy.tails or equation.contract)
         # Otherwise the value block cancels from the sum of the misses.
         self.reads_value = self._weighted or bool(equation.forward_reads & equation.reads)
-        self.shrinks = bool(policy.tails) and equation.reads <= {"y"} and not equation.forward_reads
+        only_hedge = equation.reads <= {"y"} and not (equation.forward_reads or equation.contract)
+        self.shrinks = bool(policy.tails) and only_hedge
         self.program = Compiled(self._simulate, policy.data, policy.weights)
 
     def prepare(self, grid: Grid) -> Callable[[], Any]:
@@ -108,9 +136,9 @@ class ValueSampler:
         self, *job: Any, instead: Mapping[Data, Array] | None = None, **options: Any
     ) -> Batch:
         """Runs one batch. `arguments` says what it takes, and `Compiled` what `instead` is."""
-        *values, fault = self.program(*self.arguments(*job, **options), instead=instead)
+        *values, stop, fault = self.program(*self.arguments(*job, **options), instead=instead)
         jumps.check(fault)
-        return Batch(*(value.astype(float) for value in values))
+        return Batch(*(value.astype(float) for value in values), stop)
 
     def arguments(
         self,
@@ -120,15 +148,17 @@ class ValueSampler:
         span: tuple[int, int] | None = None,
         errors: tuple[Array, Array] | None = None,
         ceiling: float = np.inf,
+        settled: bool = False,
     ) -> tuple[Any, ...]:
         """For the steps in `span` from `x`, [d] or [B, d]; by default all, from x0 or its box.
 
-        `errors` asks for the curvature, as `Sensitivity.curvature` defines it.
+        `errors` asks for the curvature, as `Sensitivity.curvature` defines it, and `settled` is
+        as for `rollout`.
         """
         equation = self.equation
         options = [
             *map(np.int32, span or (0, grid.steps)),
-            *map(np.bool_, (x is None, errors is not None)),
+            *map(np.bool_, (x is None, errors is not None, settled)),
         ]
         starts = (np.zeros((self.batch, equation.d)) + (0 if x is None else x)).astype(grid.dtype)
         sizes = np.array(np.zeros((2, equation.n)) if errors is None else errors, grid.dtype)
@@ -140,7 +170,8 @@ class ValueSampler:
         self, numbers: Tensor, x: Tensor, errors: Tensor, shrinking: Tensor, *scalars: Tensor
     ) -> tuple:
         equation, policy, rows = self.equation, self.policy, self.equation.rows
-        first, stop, from_start, wants_curvature, *grid = scalars
+        contract = equation.contract
+        first, stop, from_start, wants_curvature, settled, *grid = scalars
         paths = numbers[1] + np.arange(self.batch)
         scheme = Scheme(equation, numbers[0], paths, Steps(*grid), policy.proposal)
         wanted = set("zru") | ({"y"} if self.reads_value else set())
@@ -170,10 +201,13 @@ class ValueSampler:
                 if slopes:
                     driver -= rows.total(slopes.y * lost[:, None])
             if self.reads_value:
-                start = tf.where(is_first, y, start)
-                correction += at_start(weight, tf.where(is_first, zero, y - predicted))
+                met = contract.before(step.passage, y) if contract and step.passage else y
+                start = tf.where(is_first, met, start)
+                correction += at_start(weight, tf.where(is_first, zero, met - predicted))
                 predicted = y
-            predicted += martingale - driver * dt
+            if contract and step.passage:
+                weight = rows.product(weight, contract.response(step.passage, y))
+            predicted += martingale - driver * step.increments.duration(dt)
             if tilt is not None:
                 energy += tf.reduce_sum(tf.square(tilt), 1) * dt
             if self.audited:
@@ -198,7 +232,26 @@ class ValueSampler:
             unit, zero, zero, zero, tf.stack([zero] * 3), zero[:, 0], zero, zero[:, :1] + 1
         )
         x0 = tf.where(from_start, scheme.start().x, x)
-        end = rollout(scheme, choose, observe, nothing, x0=x0, span=(first, stop))
+
+        def payoff(x: Tensor) -> Tensor:
+            if not (contract and contract.schedule.has(*EXERCISE)):
+                return equation.terminal(x)
+            learned = policy.value(scheme.moment(stop).t, x)
+            return tf.where(stop == scheme.steps, equation.terminal(x), learned)
+
+        end = rollout(
+            scheme,
+            choose,
+            observe,
+            nothing,
+            x0=x0,
+            span=(first, stop),
+            payoff=payoff,
+            settled=settled,
+        )
         sums = end.state
         correction = sums.correction + at_start(sums.weight, end.payoff - sums.predicted)
-        return sums.start, correction, sums.curvature, end.x, sums.tilt, sums.variation, end.fault
+        last, x = end.passage, end.passage.x if end.passage else end.x
+        stopped = Stop(last.arrival, x, last.running, end.after, sums.weight) if last else ()
+        found = sums.start, correction, sums.curvature, x, sums.tilt, sums.variation
+        return *found, stopped, end.fault

@@ -24,13 +24,13 @@ def calibrate(sampler: ValueSampler, ladder: Ladder, paths: int, mapper: Mapper)
     policy, n = sampler.policy, sampler.equation.n
 
     def moments(first: int) -> Array:
-        x = sampler(first, ladder.grids[0], span=(0, 0)).x
-        fine, finer = (sampler(first, grid).value for grid in ladder.grids[1:])
-        start = tf.constant(x, policy.dtype)
+        begun = sampler(first, ladder.grids[0], span=(0, 0))
+        fine, finer = (sampler(first, g, begun.x, settled=True).value for g in ladder.grids[1:])
+        start = tf.constant(begun.x, policy.dtype)
         hidden, value = policy.start_features(0, start)
         target = COMBINATIONS[VALUE, 1] * fine + COMBINATIONS[VALUE, 2] * finer - value.numpy()
         target /= policy.envelope(tf.zeros_like(start[:, :1]), start).numpy()
-        columns = np.hstack([hidden.numpy(), target])
+        columns = np.hstack([hidden.numpy(), target])[begun.running]
         return columns.T @ columns
 
     firsts = range(SURFACE, SURFACE + paths, sampler.batch)

@@ -48,7 +48,7 @@ class Clock(keras.layers.Layer):
 
 def _table(timeline: Timeline) -> Array:
     """For each piece of time: its end, 1 / its length, and how far each output falls over it."""
-    nodes = timeline.grid(PIECES).nodes
+    nodes = timeline.without_events.grid(PIECES).nodes
     levels, integrals = np.zeros((PIECES, PATTERNS)), np.zeros((PIECES + 1, PATTERNS))
     if timeline.patterns is not None:
         cells = np.searchsorted(timeline.times, (nodes[:-1] + nodes[1:]) / 2) - 1

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 import keras
+import tensorflow as tf
 
 from fbsde_keras.data import Data
 from fbsde_keras.networks.envelope import Tails
+from fbsde_keras.problem.contract import Arrival
 from fbsde_keras.problem.equation import LEARNED, Equation
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
@@ -22,6 +24,8 @@ class Functions(keras.layers.Layer):
 
     Where the batch is `groups` equal runs, each at one time, saying so saves work for each path.
     None means that each path has its own time.
+
+    With events they hold just after those of t, and Y is the continuation value.
     """
 
     def __init__(self, equation: Equation, tails: Tails | None = None) -> None:
@@ -65,6 +69,23 @@ class Functions(keras.layers.Layer):
     def value(self, t: Tensor, x: Tensor, groups: int | None = 1) -> Tensor:
         """Y(t, x), [B, n]."""
         return self.point(t, x, {"y"}, groups).y
+
+    def value_at_start(self) -> Tensor:
+        """With events: what the blocks make of Y at (0, x0), before those of time 0. [1, n]."""
+        contract, x0 = self.equation.contract, self.equation.start.tensor[None]
+        assert contract is not None
+        t = tf.zeros_like(x0[:, :1])
+        passage = contract.meet(Arrival.at(t, x0, 0))
+        return contract.before(passage, self.value(t, passage.x))
+
+    def near_start(self, elapsed: Tensor, x: Tensor) -> Tensor:
+        """The weight [B, 1] of a bend through Y0: 1 at the start, and 0 once `elapsed` is 1."""
+        equation, near = self.equation, tf.nn.relu(1 - elapsed)
+        if not equation.over_region:
+            return near
+        # The bend has faded to e^-4 at the faces of the box.
+        offset = tf.math.divide_no_nan(2 * (x - equation.start.tensor), equation.extent.tensor)
+        return near * tf.exp(-4 * tf.reduce_sum(tf.square(offset), 1, keepdims=True))
 
     def for_dynamics(self, moment: Moment, x: Tensor) -> Point:
         """Just what the step of X reads."""

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from fbsde_keras.errors import Array
 from fbsde_keras.networks.blocks import Block
+from fbsde_keras.networks.calendar import Calendar, Outlook
 from fbsde_keras.networks.clock import CLOCK_INPUTS, Clock
 from fbsde_keras.networks.envelope import Envelope, Tails
 from fbsde_keras.networks.fade import Fade
@@ -59,6 +60,7 @@ class Features(NamedTuple):
         g: g(x), [B, n].
         extreme_slopes: The gradients of the soft maximum and minimum, if any; each [B, d].
         envelope: Y's local size over that at the start, [B, n]; None without rare events.
+        outlook: What the events still hold, if there are any.
     """
 
     inputs: Tensor
@@ -68,6 +70,7 @@ class Features(NamedTuple):
     g: Tensor
     extreme_slopes: list[Tensor]
     envelope: Tensor = None
+    outlook: Outlook | None = None
 
 
 class Policy(Functions):
@@ -82,6 +85,7 @@ class Policy(Functions):
         self._random = np.random.default_rng(seed)
         self.clock = Clock(timeline) if design.clocked else None
         self.fade = Fade(equation, scales) if design.faded else None
+        self.calendar = calendar = Calendar(equation) if equation.contract else None
         self.blocks: dict[str, Block] = {}
         self.r_units: list[Any] = []
         self._shapes = [np.shape(value) for value in scales]
@@ -91,9 +95,11 @@ class Policy(Functions):
         rows, d = equation.rows, equation.d
         self._indexed = d > 1 and not rows.separable and rows.n <= MOST_INDEXED
         self._summaries = 2 + rows.n * (1 + self._indexed) + 2 * design.extremes
+        self._summaries += calendar.inputs if calendar else 0
+        self._rivals = _noisy_components(equation) if calendar and design.extremes else None
         self._inputs = self._summaries + d + CLOCK_INPUTS * design.clocked
         self._skip = 2 if rows.separable else self._summaries + d * (d <= WIDEST_SKIP)
-        self._add_block("y", rows.n, rows.n)
+        self._add_block("y", rows.n, rows.n * (1 + (calendar.gates if calendar else 0)))
         self._envelope = self.tails and Envelope(self._inputs, self._skip, rows.n, self.dtype)
         if self.tails and equation.structure.lognormal:
             self._add_block("envelope", rows.n, 0)
@@ -119,8 +125,11 @@ class Policy(Functions):
         return scales.y0 + Y0_GAIN * scales.y_std * self.start.value
 
     def set_y0(self, y0: Array) -> None:
-        """Moves Y0, and with it the value function near t = 0."""
-        self.set_scales(y0=y0, level=self.scales.level + (y0 - self.y0))
+        """Moves Y0, and with it the value function near t = 0.
+
+        With events the blocks stay as they are, since they hold the rule for exercise.
+        """
+        self.set_scales(y0=y0, level=self.scales.level + (0 if self.calendar else y0 - self.y0))
         self.start.assign(np.zeros(len(y0), self.dtype))
 
     @property
@@ -254,8 +263,11 @@ class Policy(Functions):
             left, *patterns = tf.split(readings, [1, CLOCK_INPUTS, CLOCK_INPUTS], 1)
         else:
             left, patterns = tf.nn.relu(equation.end.tensor - t) * equation.per_horizon.tensor, []
-        g = finite(equation.terminal(x))
-        centred = x - scales.x_mean
+        g, centred, outlook = finite(equation.final(x)), x - scales.x_mean, None
+        if self.calendar:
+            period = to_each_path(self.calendar.period(per_group(t, groups))[:, None], t.shape[0])
+            outlook = self.calendar.read(period[:, 0], t, x, g, scales)
+            centred -= outlook.moved
         # Both have mean zero over time. A kink in g smooths out as the root of the time left.
         parts = [1 - 2 * left, 3 * tf.sqrt(left) - 2]
 
@@ -271,14 +283,9 @@ class Policy(Functions):
             )
         extreme_slopes = []
         if self._extremes:
-            unit = tf.reduce_mean(scales.x_std)
-            # How sharply the chance of ending in the lead depends on a component's place.
-            sharpness = tf.math.rsqrt((left + LAST_SOFTNESS) / math.log(equation.d))
-            for sign in (1, -1):
-                scores = sign * sharpness * (x - tf.reduce_mean(scales.x_mean)) / unit
-                top = tf.reduce_logsumexp(scores, 1, keepdims=True)
-                parts.append((top - math.log(equation.d)) / sharpness - 1)
-                extreme_slopes.append(tf.exp(scores - top) / unit)
+            extremes, extreme_slopes = self._soft_extremes(x, left, scales)
+            parts += extremes
+        parts += outlook.inputs if outlook else []
         parts.append(scaled(centred, scales.x_std, equation.d))
         place = (1 - per_group(left, groups)) * (self.knots - 1)
         shares = tf.nn.relu(1 - tf.abs(place - np.arange(self.knots)))
@@ -289,13 +296,43 @@ class Policy(Functions):
                 self.blocks["envelope"].blend(inputs[1], shares) if "envelope" in self.blocks else 0
             )
             envelope = self._envelope.at(inputs[1], learned)
-        return Features(inputs[0], inputs[1], shares, left, g, extreme_slopes, envelope)
+        return Features(inputs[0], inputs[1], shares, left, g, extreme_slopes, envelope, outlook)
+
+    def _soft_extremes(self, x: Tensor, left: Tensor, scales: Scales) -> tuple[list, list]:
+        """A soft maximum and minimum of x, [B, 1] each, and their gradients."""
+        count, usual, hidden = self.equation.d, (scales.x_mean, scales.x_std), 0.0
+        if self._rivals is not None:
+            count, usual = (
+                self._rivals.sum(),
+                tuple(tf.gather(v, np.flatnonzero(self._rivals)) for v in usual),
+            )
+            hidden = np.where(self._rivals, 0, -np.inf)
+        centre, unit = map(tf.reduce_mean, usual)
+        # How sharply the chance of ending in the lead depends on a component's place.
+        sharpness = tf.math.rsqrt((left + LAST_SOFTNESS) / math.log(count))
+        values, slopes = [], []
+        for sign in (1, -1):
+            scores = sign * sharpness * (x - centre) / unit + hidden
+            top = tf.reduce_logsumexp(scores, 1, keepdims=True)
+            values.append((top - math.log(count)) / sharpness - 1)
+            slopes.append(tf.exp(scores - top) / unit)
+        return values, slopes
 
     def _free_value(self, features: Features, scales: Scales) -> Tensor:
+        """The value block's Y. With events it is the continuation value."""
+        outputs = self.blocks["y"].blend(features.value_inputs, features.shares)
+        shift, factor, *factors = tf.split(outputs, outputs.shape[1] // self.equation.n, 1)
+        value = self._towards_g(features, scales, shift, factor)
+        if features.outlook:
+            value += features.outlook.to_come
+            for gate, learned in reversed(list(zip(features.outlook.gates, factors, strict=True))):
+                value += gate.weight * (gate.prior + learned) * (gate.target - value)
+        return value
+
+    def _towards_g(
+        self, features: Features, scales: Scales, shift: Tensor, factor: Tensor
+    ) -> Tensor:
         """g(x) at the horizon by construction. Towards t = 0, g and its kinks fade out."""
-        shift, factor = tf.split(
-            self.blocks["y"].blend(features.value_inputs, features.shares), 2, 1
-        )
         if self.tails:
             size = tf.stop_gradient(features.envelope) * scales.y_std
             near_g = 2 * tf.tanh(tf.math.divide_no_nan(features.g - scales.g_mean, 2 * size))
@@ -309,16 +346,12 @@ class Policy(Functions):
     def _value(
         self, x: Tensor, features: Features, scales: Scales, first_is_start: bool = False
     ) -> Tensor:
-        """The same, bent near the start so as to pass through Y0."""
-        equation = self.equation
-        x0 = equation.start.tensor[None]
+        """The same, bent near the start so as to pass through Y0, unless events come between."""
         free = self._free_value(features, scales)
+        if self.calendar:
+            return free
         origin = free[:1] if first_is_start else self._origin(scales)
-        near = tf.nn.relu(1 - (1 - features.left) / scales.first_step)
-        if equation.over_region:
-            # The bend has faded to e^-4 at the faces of the box.
-            offset = tf.math.divide_no_nan(2 * (x - x0), equation.extent.tensor)
-            near *= tf.exp(-4 * tf.reduce_sum(tf.square(offset), 1, keepdims=True))
+        near = self.near_start((1 - features.left) / scales.first_step, x)
         return free + near * (self._anchor() - origin)
 
     def _origin(self, scales: Scales) -> Tensor:
@@ -349,8 +382,15 @@ def follows_extremes(equation: Equation) -> bool:
     """Whether g seems to follow one component at a time, as a best-of or worst-of payoff does."""
     if equation.d < 3 or equation.rows.separable:
         return False
-    moved = equation.jacobian(equation.terminal, equation.probes(32).x).numpy()[1:].any(1)
+    moved = equation.jacobian(equation.final, equation.probes(32).x).numpy()[1:].any(1)
     return bool(moved.sum(1).max() == 1 and moved.any(0).sum() > 2)
+
+
+def _noisy_components(equation: Equation) -> Array | None:
+    """A mask that leaves out flags and fixings, which are no rivals of the assets; or None."""
+    variance = equation.diffusion(equation.probes(1)).variance().numpy()[0]
+    noisy = np.broadcast_to(variance > 0, equation.d)
+    return noisy if 1 < noisy.sum() < equation.d else None
 
 
 def per_group(values: Tensor, groups: int | None) -> Tensor:

@@ -19,6 +19,11 @@ class Scales(NamedTuple):
         rates: Each source's mean rate, [l].
         u_mean, u_std: A good constant control and a range around it, [controls].
         first_step: The part of business time in which the value function bends to meet Y0.
+        moved: With events, for each period: how far resets have moved X's mean by then, [P + 1, d].
+            `x_mean` and `x_std` leave that out.
+        to_come: Likewise the mean of the payments between it and the horizon, [P + 1, n], which
+            `level` and `y_std` leave out.
+        last_step: Likewise the length of its last step in training, [P + 1].
     """
 
     x_mean: Any
@@ -35,6 +40,9 @@ class Scales(NamedTuple):
     u_mean: Any
     u_std: Any
     first_step: Any
+    moved: Any = ()
+    to_come: Any = ()
+    last_step: Any = ()
 
 
 def width_divisor(count: int) -> float:

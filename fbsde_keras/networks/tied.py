@@ -22,13 +22,14 @@ class TiedPolicy(Policy):
 
     Z and R are each a block's own output, plus what they would be if Y were linear in x. The
     block mixes that slope from guesses: g's gradient at x, its mean gradient, and those of
-    the soft maximum and minimum.
+    the soft maximum and minimum, and of what the events pay.
     """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         equation, n = self.equation, self.equation.n
         guesses, z_entries = 2 + 2 * self._extremes, equation.rows.stored * equation.m
+        guesses += self.calendar.slopes if self.calendar else 0
         several = equation.m > 1 and not equation.rows.separable
         self._by_component = several and equation.d * n <= MOST_BY_COMPONENT
         if equation.m:
@@ -52,8 +53,9 @@ class TiedPolicy(Policy):
         rest = equation.complete(
             equation.at_rest(point.t, point.x, features.g, u)._replace(lead=point.lead)
         )
-        guesses = [equation.jacobian(equation.terminal, point.x), scales.slope[None]]
+        guesses = [equation.jacobian(equation.final, point.x), scales.slope[None]]
         guesses += [each[:, None] * scales.spread[:, None] for each in features.extreme_slopes]
+        guesses += features.outlook.slopes if features.outlook else []
         # Each entry's scale if all shared Y's variance equally, and less where there are many.
         noises = 1 if rows.separable else max(1, equation.m + equation.l)
         unit = rows.across(volatility / (math.sqrt(noises) * width_divisor(noises)))

@@ -16,8 +16,10 @@ from fbsde_keras.problem.coefficient import Coefficient, Shape
 from fbsde_keras.problem.integrand import with_breaks
 from fbsde_keras.problem.levy import LevyDensity
 from fbsde_keras.problem.marks import UNMARKED, Law, Sources, tabulate
+from fbsde_keras.problem.schedule import Schedule, capture_events
 from fbsde_keras.problem.state import Sizes, State
-from fbsde_keras.problem.statement import FBSDE, Box, Control, Jumps, Problem, Term
+from fbsde_keras.problem.statement import FBSDE, Box, Control, Jumps, Problem
+from fbsde_keras.problem.term import Term
 
 MOST_COMPONENTS = 10_000
 MOST_WHOLE_ENTRIES = 2**21  # Of Z and R as the matrices that coefficients read.
@@ -41,6 +43,7 @@ class Captured:
     Attributes:
         terms: Each function that is not a jump family's, under its argument's name.
         bounds: A control problem's, [2, controls].
+        schedule: The events, if there are any.
     """
 
     dtype: str
@@ -50,10 +53,19 @@ class Captured:
     terms: Mapping[str, Coefficient]
     jumps: tuple[CapturedJumps, ...]
     bounds: Array
+    schedule: Schedule | None = None
 
     @property
     def coefficients(self) -> list[Coefficient]:
+        """All functions but those of events."""
         return [*self.terms.values(), *(term for each in self.jumps for term in each[:2])]
+
+    @property
+    def watched(self) -> list[Coefficient]:
+        """Those, and what is compared at every moment: a barrier, or an American's payoff."""
+        events = self.schedule.events if self.schedule else ()
+        constant = (e.distance or e.value for e in events if e.dates is None and not e.early)
+        return [*self.coefficients, *constant]
 
 
 def capture_problem(
@@ -141,7 +153,9 @@ class _Capturing:
         every, sizes = [*terms.values(), *(each.size for each in jumps)], self.sizes
         sources = tuple(with_breaks(each, every, sizes.l, self.dtype) for each in sizes.sources)
         sizes = sizes._replace(sources=sources)
-        return Captured(self.dtype, problem.horizon, self.box, sizes, terms, jumps, bounds)
+        horizon, dtype = problem.horizon, self.dtype
+        schedule = capture_events(problem.events, horizon, self._of_state, d, self.n, dtype)
+        return Captured(dtype, horizon, self.box, sizes, terms, jumps, bounds, schedule)
 
     @property
     def sizes(self) -> Sizes:

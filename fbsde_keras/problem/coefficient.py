@@ -16,7 +16,7 @@ from fbsde_keras.capture.graph import NUMBER, Graph, Node, Read
 from fbsde_keras.capture.tracing import Specs
 from fbsde_keras.data import Data
 from fbsde_keras.problem.state import field_of
-from fbsde_keras.problem.statement import Term
+from fbsde_keras.problem.term import Term
 from fbsde_keras.runtime import Tensor
 
 _NODE = " for '{{node"  # Where TensorFlow's message turns to its own graph.

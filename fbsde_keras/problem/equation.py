@@ -14,6 +14,7 @@ from fbsde_keras.errors import Array
 from fbsde_keras.problem.boundaries import Boundaries, find_boundaries, find_proportional
 from fbsde_keras.problem.captured import Captured, check_size
 from fbsde_keras.problem.coefficient import Coefficient
+from fbsde_keras.problem.contract import Contract
 from fbsde_keras.problem.family import MOST_NODES, Family, Nodes, fit_nodes
 from fbsde_keras.problem.layout import Loading, Rows
 from fbsde_keras.problem.state import Point, State, read_input
@@ -34,6 +35,7 @@ class Equation:
         d, n, m, l: The sizes of X, Y, W and the jump sources.
         controls: The size of u, which is zero outside a `Control`.
         learned_controls: The size of the u that a block must give.
+        contract: The events, if there are any.
         rows: How Z and R are stored.
         start, corner, extent: x0, and its box's low corner and widths, as `Data`.
         end, per_horizon, per_root_horizon: T, 1 / T and its root likewise. XLA would compile a
@@ -59,6 +61,11 @@ class Equation:
         self.per_root_horizon = Data(self.horizon**-0.5, self.dtype)
         self.end = Data(self.horizon, self.dtype)
         self._nodes = nodes
+        self.contract = (
+            Contract(problem.schedule, self.evaluate, self.start, self.rows, structure.non_negative)
+            if problem.schedule
+            else None
+        )
 
     @functools.cached_property
     def families(self) -> list[Family]:
@@ -103,6 +110,7 @@ class Equation:
             *(self.boundaries or ())[1:],
             *graphs,
             *marks,
+            *(self.contract.schedule.data if self.contract else ()),
         ]
 
     @property
@@ -118,7 +126,9 @@ class Equation:
         matrices = sum(int(np.prod(term.shape)) for term in loadings if term.batched) // 4
         integrates = any(term.integrates for term in self.problem.coefficients)
         integrals = 32 * self.n * self.l * integrates
-        return integrals + self.entries + self.rows.stored * self.d + matrices
+        events = self.contract.events if self.contract else ()
+        normals = sum(event.distance.shape[0] * self.d for event in events if event.distance)
+        return integrals + self.entries + self.rows.stored * self.d + matrices + normals
 
     @property
     def forward_reads(self) -> frozenset[str]:
@@ -222,6 +232,21 @@ class Equation:
         """g, [B, n]."""
         return self._on_each_path("terminal", Point(None, x), self.n)
 
+    def final(self, x: Tensor) -> Tensor:
+        """g with the horizon's events, but for an `Exit`. It is the first guess at Y, [B, n]."""
+        return self.contract.final(x, self.terminal) if self.contract else self.terminal(x)
+
+    def clearance(self, distance: Coefficient, t: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """An `Exit`'s distances [B, k], and their gradients [B, k, d]."""
+        columns = Rows(distance.shape[0])
+
+        def at(t: Tensor, x: Tensor) -> Tensor:
+            return tf.broadcast_to(self.evaluate(distance, Point(t, x)), [x.shape[0], columns.n])
+
+        times = columns.copies(t)
+        slope = runtime.gradient(lambda copies: columns.own(at(times, copies)), columns.copies(x))
+        return at(t, x), columns.stack(runtime.finite(slope))
+
     def jacobian(self, function: Any, x: Tensor) -> Tensor:
         """The x-gradient [B, stored rows, d] of a function from [B, d] to [B, n]; 0 if singular."""
         rows = self.rows
@@ -268,17 +293,18 @@ class Equation:
         """Found together, because `data` asks for them before any program is traced."""
         term, boundaries = self.terms["diffusion"], None
         has_root = term.graph.takes_root_of("x")
-        if not (has_root or (self.structure.lognormal and "x" in term.reads)):
+        exact = self.structure.lognormal or self.contract is not None
+        if not (has_root or (exact and "x" in term.reads)):
             return None, ()
         probes = self.probes(BOUNDARY_PROBES)
         if has_root:
             boundaries = find_boundaries(self.diffusion, probes, self.inner_state, self.horizon)
-        wanted = self.structure.lognormal or boundaries
+        wanted = exact or boundaries
         return boundaries, find_proportional(self.diffusion, probes) if wanted else ()
 
     @functools.cached_property
     def _y_start(self) -> Array:
-        return runtime.finite(self.terminal(self.start.tensor[None]))[0].numpy().astype(float)
+        return runtime.finite(self.final(self.start.tensor[None]))[0].numpy().astype(float)
 
     @property
     def _u_start(self) -> Array:

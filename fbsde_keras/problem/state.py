@@ -43,6 +43,16 @@ class Point(NamedTuple):
         """The function applied to every tensor that is present."""
         return tf.nest.map_structure(lambda v: v if v is None else function(v), self)
 
+    def only_where(self, running: Tensor) -> "Point":
+        """With Z and R zero on the paths that are not `running` [B, 1]."""
+
+        def masked(value: Tensor) -> Tensor:
+            mask = tf.reshape(running, [-1] + [1] * (len(value.shape) - 1))
+            return tf.where(mask, value, tf.zeros_like(value))
+
+        exposures = self._replace(t=None, x=None, y=None, u=None, lead=None).map(masked)
+        return self._replace(z=exposures.z, r=exposures.r)
+
 
 class Sizes(NamedTuple):
     """Of X, Y, W and u, and each jump family's sources."""

@@ -5,21 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from fbsde_keras.errors import Array, brief, finite_array, positive, real_array, vector, whole
+from fbsde_keras.errors import Array, brief, positive, real_array, vector, whole
+from fbsde_keras.problem.events import Event, checked_events
 from fbsde_keras.problem.levy import LevyDensity
 from fbsde_keras.problem.marks import check_distribution
-
-Term = Callable[..., Any] | Array | None
-
-
-def _term(name: str, value: Any) -> Term:
-    return value if value is None or callable(value) else finite_array(name, value)
-
-
-def _required(name: str, value: Any) -> Term:
-    if value is None:
-        raise TypeError(f"{name} must be a function or a constant; got None.")
-    return _term(name, value)
+from fbsde_keras.problem.term import optional_term, required_term
 
 
 def _paired(names: str, low: Array, high: Array) -> tuple[Array, Array]:
@@ -58,7 +48,7 @@ class Jumps:
             raise TypeError(f"compensated must be True or False; got {brief(compensated)}.")
         if marks is not None and not isinstance(marks, LevyDensity):
             check_distribution(marks)
-        self.size = _required("size", size)
+        self.size = required_term("size", size)
         self.marks = marks
         self.compensated = bool(compensated)
 
@@ -82,14 +72,15 @@ class Problem:
     """
 
     reference: Any = None
+    events: Sequence[Event] = ()
 
     def __init__(
         self, x0: Any, horizon: Any, drift: Any, diffusion: Any, jumps: Any, brownian_dim: Any
     ) -> None:
         self.x0 = x0 if isinstance(x0, Box) else vector("x0", x0)
         self.horizon = positive("horizon", horizon)
-        self.drift = _term("drift", drift)
-        self.diffusion = _term("diffusion", diffusion)
+        self.drift = optional_term("drift", drift)
+        self.diffusion = optional_term("diffusion", diffusion)
         self.brownian_dim = None if brownian_dim is None else whole("brownian_dim", brownian_dim)
         if diffusion is None and brownian_dim is not None:
             raise ValueError(f"brownian_dim={brownian_dim} needs a diffusion; got none.")
@@ -114,6 +105,7 @@ class FBSDE(Problem):
         driver: f, [B, n].
         terminal: g, a function of x [B, d] giving [B, n], or [B] for n = 1.
         brownian_dim: m, where a diffusion that reads `s.z` leaves it open.
+        events: `Payment`, `Reset`, `Exit` and `Exercise`. Those of one date happen in this order.
     """
 
     def __init__(
@@ -126,12 +118,14 @@ class FBSDE(Problem):
         driver: Any = None,
         terminal: Any = None,
         brownian_dim: Any = None,
+        events: Any = None,
     ) -> None:
         super().__init__(x0, horizon, drift, diffusion, jumps, brownian_dim)
-        self.driver = _term("driver", driver)
-        self.terminal = _term("terminal", terminal)
-        if driver is None and terminal is None:
-            raise TypeError("FBSDE needs a terminal function or a driver; got neither.")
+        self.driver = optional_term("driver", driver)
+        self.terminal = optional_term("terminal", terminal)
+        self.events = checked_events(events, self.horizon)
+        if driver is None and terminal is None and not self.events:
+            raise TypeError("FBSDE needs a terminal function or a driver, or events; got none.")
 
 
 class Control(Problem):
@@ -164,11 +158,11 @@ class Control(Problem):
     ) -> None:
         super().__init__(x0, horizon, drift, diffusion, jumps, brownian_dim)
         self.controls = whole("controls", controls)
-        self.reward = _term("reward", reward)
-        self.terminal_reward = _term("terminal_reward", terminal_reward)
+        self.reward = optional_term("reward", reward)
+        self.terminal_reward = optional_term("terminal_reward", terminal_reward)
         if reward is None and terminal_reward is None:
             raise TypeError("Control needs a reward or a terminal_reward; got neither.")
-        self.argmax = _term("argmax", argmax)
+        self.argmax = optional_term("argmax", argmax)
         try:
             low, high = (None, None) if bounds is None else bounds
         except (TypeError, ValueError):

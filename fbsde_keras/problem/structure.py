@@ -8,14 +8,17 @@ import tensorflow as tf
 
 from fbsde_keras.capture import dependence
 from fbsde_keras.capture.dependence import ADDITIVE, BATCH, FIRST, MIXED, SHARED, ZERO
+from fbsde_keras.capture.linearity import is_affine
 from fbsde_keras.capture.sign import never_negative
 from fbsde_keras.errors import Array
 from fbsde_keras.problem.captured import Captured
 from fbsde_keras.problem.coefficient import Coefficient
+from fbsde_keras.problem.schedule import HOLDER, RESET
 
 # `s.integrate` has an entry for each node, component and source. Past this many, its labels
 # would take more memory than the proof could save.
 MOST_LABELS = 2**27
+LEARNED_INPUTS = ("y", "z", "r", "r_hinges", "rule_r")
 TERMINAL = ("terminal", "terminal_reward")
 
 
@@ -34,8 +37,10 @@ class Structure(NamedTuple):
         reads_time: Whether it matters when in a step the coefficients are read.
         rough: Whether a coefficient has a step or a root in x, which may slow convergence.
         non_negative: Whether Y is never negative.
+        linear: Whether X is free of Y, Z and R, and the driver and the events' functions are
+            affine in them.
         lognormal: Whether `Equation.proportional` components take a log-normal step. This one is a
-            choice, made for problems with far tails; those with a boundary always do.
+            choice, made for problems with far tails; those with a boundary or events always do.
     """
 
     separable: bool
@@ -46,6 +51,7 @@ class Structure(NamedTuple):
     reads_time: bool
     rough: bool
     non_negative: bool
+    linear: bool
     lognormal: bool = False
 
 
@@ -58,15 +64,24 @@ def prove_structure(problem: Captured) -> Structure:
     if switches:
         drifts = _by_component(problem, problem.terms["drift"], np.ones(problem.sizes.d, bool))
         drifting = tuple(np.flatnonzero(drifts == SHARED).tolist())
+    forward_reads = noise_reads | problem.terms["drift"].reads
+    events = problem.schedule.events if problem.schedule else ()
+    backward = [problem.terms.get("driver"), *(event.value for event in events)]
+    # The bridge of a barrier leaves out the Gaussian that stands for small jumps.
+    unbridged = any(event.is_barrier for event in events) and any(
+        each.law.diffused for each in problem.sizes.sources
+    )
     return Structure(
         has_diagonal_shapes(problem) and all(_apart(problem, t) for t in problem.coefficients),
         noise_reads,
-        noise_reads | problem.terms["drift"].reads,
+        forward_reads,
         timers,
         drifting,
-        any(follows_time(term, drifting) for term in problem.coefficients),
-        switches or any(graph.takes_root_of("x") for graph in running),
+        any(follows_time(term, drifting) for term in problem.watched),
+        switches or unbridged or any(graph.takes_root_of("x") for graph in running),
         _non_negative(problem),
+        not forward_reads & set("yzr")
+        and all(term is not None and is_affine(term.graph, LEARNED_INPUTS) for term in backward),
     )
 
 
@@ -76,11 +91,14 @@ def follows_time(term: Coefficient, timers: tuple[int, ...]) -> bool:
 
 
 def has_diagonal_shapes(problem: Captured) -> bool:
-    """Whether Y, W, u and each jump family have one component for each of X's."""
+    """Whether Y, W, u and each jump family have one component for each of X's.
+
+    Events can tie any components together, and count as doing so.
+    """
     d, n, _, controls, sources = problem.sizes
     loadings = [problem.terms["diffusion"], *(each.size for each in problem.jumps)]
     sized = n == d > 1 and controls in (0, d) and all(each.count == d for each in sources)
-    return sized and all(len(term.shape) == 1 for term in loadings)
+    return sized and not problem.schedule and all(len(term.shape) == 1 for term in loadings)
 
 
 def _non_negative(problem: Captured) -> bool:
@@ -88,7 +106,9 @@ def _non_negative(problem: Captured) -> bool:
     terms = problem.terms
     if problem.sizes.n > 1 or problem.sizes.controls or "r" in terms["driver"].reads:
         return False
-    return never_negative(terms["terminal"].graph) and never_negative(
+    events = problem.schedule.events if problem.schedule else ()
+    paid = [terms["terminal"], *(e.value for e in events if e.kind not in (RESET, HOLDER))]
+    return all(never_negative(term.graph) for term in paid) and never_negative(
         terms["driver"].graph, {"y", "z"}
     )
 

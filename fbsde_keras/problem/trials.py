@@ -25,14 +25,25 @@ def try_coefficients(equation: Equation) -> None:
     for term in equation.terms.values():  # These read the rates, which are now known to be sound.
         if term.integrates:
             try_term(equation, term)
+    schedule = equation.problem.schedule
+    for k, event in enumerate(schedule.events if schedule else ()):
+        assert schedule is not None
+        first_date = None if event.dates is None else schedule.readings.array[0, k]
+        for term in filter(None, (event.value, event.distance)):
+            try_term(equation, term, t=first_date)
 
 
-def try_term(equation: Equation, term: Coefficient, sources: Sources | None = None) -> Array:
+def try_term(
+    equation: Equation, term: Coefficient, sources: Sources | None = None, t: float | None = None
+) -> Array:
     """Refuses a term that is not finite at the start, or that mixes paths.
 
-    Returns its value at the start. A jump size is tried near the median mark of its `sources`.
+    Returns its value at the start. A jump size is tried near the median mark of its `sources`,
+    and an event's function at the time `t`.
     """
     point, w = equation.probes(PATHS, seed=PATHS), np.zeros((PATHS, 0))
+    if t is not None:
+        point = point._replace(t=tf.zeros_like(point.t) + t)
     if sources:
         median = sources.law.atoms[np.searchsorted(np.cumsum(sources.law.weights), 0.5)]
         w = median * (1 + np.linspace(0, 1, PATHS)[:, None] * np.ones(sources.count) / PATHS)

@@ -15,12 +15,13 @@ from fbsde_keras.runtime import Tensor
 from fbsde_keras.serving.endpoints import Endpoints
 from fbsde_keras.simulate.euler import Moment, Scheme
 from fbsde_keras.simulate.grid import Grid, Steps
+from fbsde_keras.simulate.life import Life
 from fbsde_keras.simulate.noise import SIMULATION
 from fbsde_keras.simulate.rollout import Choice, Step, rollout
 
 
 class Backtest(NamedTuple):
-    """Wealth less g(X_T) at the horizon, [paths, n], under three ways to trade the same paths."""
+    """Wealth less the payoff when the contract ends, [paths, n], under three ways to trade the same paths."""
 
     hedge: Array
     delta: Array
@@ -70,7 +71,10 @@ def least_variance(equation: Equation, point: Point, traded: list[int]) -> Tenso
 def backtest(
     endpoints: Endpoints, traded: list[int], paths: int, seed: int, grid: Grid
 ) -> Backtest:
-    """Wealth starts at Y0, is financed as the driver says, and gains holdings . (dX - drift dt)."""
+    """Wealth starts at Y0, is financed as the driver says, and gains holdings . (dX - drift dt).
+
+    It pays what the events do, with `Exercise` by the learned rule.
+    """
     equation, policy = endpoints.equation, endpoints.policy
     mask = np.isin(np.arange(equation.d), traded)
 
@@ -80,21 +84,31 @@ def backtest(
         def choose(moment: Moment, x: Tensor, _: Any) -> Choice:
             return policy.choice(moment, x)
 
-        def observe(step: Step, accounts: list[Tensor]) -> list[Tensor]:
-            point, dt = step.choice.point, step.moment.dt
-            delta = endpoints.gradient(step.moment.t, point.x)["gradient"] * mask
-            gain = (step.x_after - point.x - equation.mean_drift(point) * dt)[:, None]
+        def observe(step: Step, state: tuple[list[Tensor], Any]) -> tuple[list[Tensor], Any]:
+            (accounts, life), point = state, step.choice.point
+            dt = step.increments.duration(step.moment.dt)
+            delta = endpoints.slope(step.moment.t, point.x) * mask
+            move = (step.x_after - point.x - equation.mean_drift(point) * dt)[:, None]
             holdings = least_variance(equation, point, traded), delta, tf.zeros_like(delta)
+            gains, accruing = [tf.reduce_sum(held * move, 2) for held in holdings], dt
+            if step.passage:
+                before, life = life, life.through(equation, step.passage, point.y)
+                paid = before.worth(life.y) - life.worth(point.y)
+                accounts, gains = (
+                    [wealth - paid for wealth in accounts],
+                    list(map(life.worth, gains)),
+                )
+                accruing = dt * tf.cast(tf.reduce_any(life.held != 0, 2), dt.dtype)
             return [
-                wealth
-                - equation.driver(point._replace(y=wealth)) * dt
-                + tf.reduce_sum(held * gain, 2)
-                for wealth, held in zip(accounts, holdings, strict=True)
-            ]
+                wealth - equation.driver(point._replace(y=wealth)) * accruing + gain
+                for wealth, gain in zip(accounts, gains, strict=True)
+            ], life
 
         price = tf.tile(policy.y0[None], [scheme.batch, 1])
-        end = rollout(scheme, choose, observe, [price] * 3, x0=equation.start.tensor)
-        left = [wealth - end.payoff for wealth in end.state]
+        life = Life.at_start(equation, scheme.batch) if equation.contract else ()
+        end = rollout(scheme, choose, observe, ([price] * 3, life), x0=equation.start.tensor)
+        accounts, life = end.state
+        left = [wealth - (life.worth(end.payoff) if life else end.payoff) for wealth in accounts]
         return {**dict(zip(Backtest._fields, left, strict=True)), "fault": end.fault}
 
     program, floats = Compiled(run, equation.data, policy.weights), 3 * equation.n

@@ -26,9 +26,7 @@ def check_figure_path(path: Any) -> Path:
     return target
 
 
-def overview(
-    history: dict[str, list], y0: Estimate, paths: Paths, terminal: Array, path: Any
-) -> Any:
+def overview(history: dict[str, list], y0: Estimate, paths: Paths, path: Any) -> Any:
     """Eight panels at most. Many components are shown by their mean or their size."""
     from matplotlib import pyplot  # Slow to import, and most runs never plot.
 
@@ -60,9 +58,9 @@ def overview(
     _fan(next(panels), paths.t, paths.y[..., 0], "Y" if n == 1 else f"Y[0], of {n} components")
 
     axes = next(panels)
-    axes.plot(terminal[:, 0], paths.y[:, -1, 0], ".", markersize=4, alpha=0.6)
-    axes.axline((terminal[0, 0],) * 2, slope=1, color="grey", linewidth=1)
-    axes.set(title="Terminal fit" + ", component 0" * (n > 1), xlabel="g(X_T)", ylabel="Y_T")
+    axes.plot(paths.payoff[:, 0], paths.y[:, -1, 0], ".", markersize=4, alpha=0.6)
+    axes.axline((paths.payoff[0, 0],) * 2, slope=1, color="grey", linewidth=1)
+    axes.set(title="Terminal fit" + ", component 0" * (n > 1), xlabel="payoff", ylabel="Y_T")
 
     for name, values in (("Z", paths.z), ("R (mean over marks)", paths.r), ("u", paths.u)):
         if values is not None and values.size:

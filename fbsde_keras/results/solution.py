@@ -11,6 +11,7 @@ from fbsde_keras import runtime
 from fbsde_keras.errors import Array, brief, finite_array, whole
 from fbsde_keras.estimate.ladder import Ladder
 from fbsde_keras.formulation.control import ControlFormulation
+from fbsde_keras.problem.schedule import EXERCISE
 from fbsde_keras.results import hedging, plots
 from fbsde_keras.results.paths import Exposure, Paths, exposure, simulate
 from fbsde_keras.serving.endpoints import Endpoints
@@ -29,6 +30,14 @@ class Score(NamedTuple):
     gap_error: float
 
 
+class Bounds(NamedTuple):
+    """A lower and an upper bound on Y0 under `Exercise`, and the 95% half-width of each; [n]."""
+
+    lower: Array
+    upper: Array
+    error: Array
+
+
 class Solution:
     """Y0 with its error bar, and Y, Z and R as functions.
 
@@ -37,6 +46,7 @@ class Solution:
     Attributes:
         y0: [n].
         y0_error: The half-width of a 95% interval around the continuous-time value, [n].
+        bounds: With `Exercise` in a linear problem, `Bounds` that Y0 is in the middle of.
         converged: Whether the tolerance was met and every check passed.
         limits: If not, a sentence for each cause.
         objective, objective_error: For a `Control`, the learned policy's expected reward.
@@ -48,8 +58,11 @@ class Solution:
     def __init__(
         self, answer: Answer, settings: dict[str, Any], seconds: dict[str, float], chief: bool
     ) -> None:
-        self._y0, self._objective, self.limits = answer.verdict
+        self._y0, self._objective, self.limits, gap = answer.verdict
         self.y0, self.y0_error = self._y0.value, self._y0.error
+        self.bounds = None
+        if gap is not None:
+            self.bounds = Bounds(self.y0 - gap / 2, self.y0 + gap / 2, self.y0_error - gap / 2)
         self.converged = not self.limits
         self.objective = self._objective and float(self._objective.value[0])
         self.objective_error = self._objective and float(self._objective.error[0])
@@ -89,6 +102,15 @@ class Solution:
         self._control("u")
         return self._field("u", t, x)
 
+    def exercise(self, t: Any, x: Any, by: str | None = None) -> Array:
+        """Whether to exercise each component, [B, n]: by the "holder", the "issuer" or either."""
+        if not self._endpoints.has_exercise:
+            raise TypeError("solution.exercise needs a problem with an fk.Exercise; this has none.")
+        if by not in (None, *EXERCISE):
+            raise ValueError(f"by must be 'holder', 'issuer' or None; got {brief(by)}.")
+        function = functools.partial(self._endpoints.exercise, sides=(by,) if by else EXERCISE)
+        return self._call(f"exercise {by}", function, *self._states(t, x))
+
     def gradient(self, t: Any, x: Any) -> Array:
         """The gradient of Y in x, [B, n, d]: a price's delta. Z is this times sigma."""
         return self._call("gradient", self._endpoints.gradient, *self._states(t, x))
@@ -98,7 +120,7 @@ class Solution:
         chosen = hedging.components(self._equation, traded)
 
         def holdings(t: Any, x: Any) -> dict[str, Any]:
-            point = self._policy.point(t, x, groups=None)
+            point = self._endpoints.point(t, x)
             return {"hedge": hedging.least_variance(self._equation, point, chosen)}
 
         return self._call(f"hedge {chosen}", holdings, *self._states(t, x))
@@ -110,7 +132,7 @@ class Solution:
         seed: int = 0,
         steps: int = 64,
     ) -> hedging.Backtest:
-        """What is left at the horizon, on each path, after selling at Y0 and trading `traded`."""
+        """What is left at the end, on each path, after selling at Y0 and trading `traded`."""
         chosen = hedging.components(self._equation, traded)
         grid = self._answer.timeline.grid(whole("steps", steps, 1, MOST_STEPS))
         return hedging.backtest(self._endpoints, chosen, paths, seed, grid)
@@ -145,8 +167,7 @@ class Solution:
     def plot(self, path: Any = None) -> Any:
         """A figure of training, paths, the terminal fit, Z and R; saved if given a path."""
         sample = self.simulate(min(500, max(8, self._endpoints.chunk)))
-        last = self._equation.terminal(tf.constant(sample.x[:, -1])).numpy()
-        return plots.overview(self.history, self._y0, sample, last, path)
+        return plots.overview(self.history, self._y0, sample, path)
 
     def export(self, path: Any) -> None:
         """Writes the SavedModel. Among several workers, only the chief writes."""
@@ -155,9 +176,11 @@ class Solution:
 
     def summary(self) -> dict[str, Any]:
         """The result and its cost, as plain values fit for JSON."""
-        summary = {"y0": self.y0.tolist(), "y0_error": self.y0_error.tolist()}
+        summary: dict[str, Any] = {"y0": self.y0.tolist(), "y0_error": self.y0_error.tolist()}
+        if self.bounds:
+            summary["bounds"] = {name: v.tolist() for name, v in self.bounds._asdict().items()}
         if self._objective:
-            summary |= {"objective": self.objective, "objective_error": self.objective_error}  # type: ignore[dict-item]
+            summary |= {"objective": self.objective, "objective_error": self.objective_error}
         cost = {
             "iterations": self._answer.iterations,
             "paths": self._y0.paths,
@@ -170,6 +193,10 @@ class Solution:
         name = "Y0 (marginal value)" if self._objective else "Y0"
         names = [f"{name}[{k}]" for k in range(shown)] if len(self.y0) > 1 else [name]
         rows = list(zip(names, map(_with_error, self.y0, self.y0_error), strict=False))
+        if self.bounds:
+            lower, upper = (map(_with_error, each, self.bounds.error) for each in self.bounds[:2])
+            texts = (f"{low} to {high}" for low, high in zip(lower, upper, strict=True))
+            rows += zip((label.replace("Y0", "bounds") for label in names), texts, strict=False)
         if shown < len(self.y0):
             rows.append(("...", f"{len(self.y0) - shown} more components"))
         if self._objective:

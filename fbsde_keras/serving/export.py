@@ -140,8 +140,11 @@ def _module(endpoints: Endpoints) -> tuple[Any, Any]:
         )
         return tf.cast(tf.broadcast_to(t, [count, 1]), dtype), tf.cast(x, dtype)
 
+    def all_fields(t: Tensor, x: Tensor) -> dict[str, Tensor]:
+        return endpoints.fields(t, x) | (endpoints.exercise(t, x) if endpoints.has_exercise else {})
+
     def policy(t: Tensor, x: Tensor) -> dict[str, Tensor]:
-        return endpoints.any_size(endpoints.fields, *states(t, x))
+        return endpoints.any_size(all_fields, *states(t, x))
 
     def gradient(t: Tensor, x: Tensor) -> Tensor:
         return endpoints.any_size(endpoints.gradient, *states(t, x))["gradient"]
@@ -173,6 +176,8 @@ def _module(endpoints: Endpoints) -> tuple[Any, Any]:
     module.policy = endpoint(policy, loose, loose)
     module.gradient = endpoint(gradient, loose, loose)
     module.simulate = endpoint(simulate, count, count)
+    if endpoints.has_exercise:
+        module.exercise = endpoint(lambda t, x: module.policy(t, x)["exercise"], loose, loose)
     if equation.l:
         module.r_at = endpoint(r_at, loose, loose, loose)
     specs = tf.TensorSpec([None], tf.float32, "t"), tf.TensorSpec([None, d], tf.float32, "x")

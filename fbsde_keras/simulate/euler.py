@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from fbsde_keras.problem.contract import Arrival
 from fbsde_keras.problem.equation import Equation
+from fbsde_keras.problem.schedule import EXIT
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.simulate import boundary_step
+from fbsde_keras.simulate.barrier import Move, cross_barriers
 from fbsde_keras.simulate.grid import Steps
 from fbsde_keras.simulate.jumps import MOST_JUMPS, Clocks, JumpNoise, JumpSampler
-from fbsde_keras.simulate.noise import BROWNIAN, JUMPS, READING, START, Noise
+from fbsde_keras.simulate.noise import BRIDGE, BROWNIAN, JUMPS, READING, START, Noise
 from fbsde_keras.simulate.proposal import Mixture, Proposal
 
 
@@ -41,24 +44,31 @@ class Moment(NamedTuple):
 class Position(NamedTuple):
     """A batch of paths between two steps: X [B, d], the jump clocks, and a fault code.
 
-    Under a proposal they also carry its `Evidence`.
+    Under a proposal they also carry its `Evidence`, and with events their `Arrival`.
     """
 
     x: Tensor
     clocks: tuple[Clocks, ...]
     fault: Tensor
     evidence: Any = ()
+    arrival: Any = ()
 
 
 class Increments(NamedTuple):
     """One step's noise: dW [B, m], and each family's jumps.
 
     Under a proposal, `log_ratio` [B, 1] is the change in the logarithm of the path's weight.
+    With events, `share` [B, 1] is the part of the step for which the path ran.
     """
 
     brownian: Tensor
     jumps: tuple[JumpNoise, ...]
     log_ratio: Any = ()
+    share: Any = ()
+
+    def duration(self, dt: Tensor) -> Tensor:
+        """For how long the driver accrues."""
+        return dt * self.share if tf.is_tensor(self.share) else dt
 
 
 class SecondOrder(NamedTuple):
@@ -112,7 +122,7 @@ class Scheme:
         ]
 
     def moment(self, index: Tensor) -> Moment:
-        start, dt, last, _ = self._row(index)
+        start, dt, last, *_ = self._row(index)
         t = tf.fill([self.batch, 1], start)
         moment = Moment(index, t, t, dt)
         if not self.equation.structure.reads_time:
@@ -125,7 +135,7 @@ class Scheme:
         """Of all steps of a fixed grid, each field [steps * B, 1]."""
         t, dt, last = (
             tf.reshape(tf.broadcast_to(column, [self.steps, self.batch]), [-1, 1])
-            for column in tf.split(self.grid.table, 4, 1)[:3]
+            for column in tf.split(self.grid.table, 5, 1)[:3]
         )
         moments = Moment(None, t, t, dt)
         if not self.equation.structure.reads_time:
@@ -181,7 +191,18 @@ class Scheme:
             evidence = self._mixture.weighed(evidence, gain)
             change = evidence.log_weight - position.evidence.log_weight
             increments = increments._replace(log_ratio=change)
-        return Position(x, tuple(clocks), fault, evidence), increments
+        after = Position(x, tuple(clocks), fault, evidence)
+        if equation.contract:
+            arrival, share = self._arrive(position.arrival.running, point, moment, diffused, x)
+            return after._replace(x=arrival.x, arrival=arrival), increments._replace(share=share)
+        return after, increments
+
+    def first_arrival(self, x: Tensor, index: Tensor, settled: Tensor) -> Arrival:
+        """At a node. No event is due on paths that are `settled`, nor at any node but the first."""
+        assert self.equation.contract is not None
+        nothing = self.equation.contract.schedule.nothing
+        row = tf.where(tf.logical_or(settled, tf.greater(index, 0)), nothing, 0)
+        return Arrival.at(self._row(index)[0], x, row)
 
     def martingales(self, point: Point, increments: Increments) -> tuple[Tensor, Tensor]:
         """Z dW and the integral of R dN~ over a step, each [B, n]."""
@@ -203,7 +224,7 @@ class Scheme:
     ) -> Tensor:
         """The change in Y over one step, [B, n], with second-order terms if given weights."""
         diffusive, jumping = self.martingales(point, increments)
-        change = diffusive + jumping - driver * dt
+        change = diffusive + jumping - driver * increments.duration(dt)
         if weights is None:
             return change
         fixed = point.map(tf.stop_gradient)
@@ -227,7 +248,23 @@ class Scheme:
             for family in equation.families
         )
         log_ratio = tf.zeros([self.batch, 1], dtype) if self._mixture else ()
-        return Increments(tf.zeros([self.batch, equation.m], dtype), jumps, log_ratio)
+        share = tf.zeros([self.batch, 1], dtype) if equation.contract else ()
+        return Increments(tf.zeros([self.batch, equation.m], dtype), jumps, log_ratio, share)
+
+    def _arrive(
+        self, running: Tensor, point: Point, moment: Moment, diffused: Tensor, x: Tensor
+    ) -> tuple[Arrival, Tensor]:
+        equation, (start, *_, end) = self.equation, self._row(moment.index)
+        assert equation.contract is not None
+        schedule = equation.contract.schedule
+        if schedule.has(EXIT):
+            x = tf.where(running, x, equation.start.tensor)
+        arrival = Arrival.at(end, x, schedule.row_after(start, end))._replace(running=running)
+        move = Move(
+            point, moment.t, moment.dt, diffused, self.noise.uniform(BRIDGE, moment.index, 1)
+        )
+        arrival, share = cross_barriers(equation, move, arrival)
+        return arrival, share * tf.cast(running, share.dtype)
 
     def _diffuse(
         self, mean: Tensor, point: Point, noise: Tensor, tilt: Tensor, dt: Tensor

@@ -24,7 +24,7 @@ class Steps(NamedTuple):
 
     Attributes:
         table: For each step: its start, its length, the last time at which it may read a
-            coefficient, and the standard deviation of each draw.
+            coefficient, the standard deviation of each draw, and its end.
         count: The number of steps.
         draws: The normal draws that add up to one step's dW.
     """
@@ -60,7 +60,7 @@ class Grid:
         starts, ends = self.nodes[:-1].astype(self.dtype), self.nodes[1:].astype(self.dtype)
         # A date belongs to the step after it, and a driver may be singular at the horizon.
         last = np.minimum(np.nextafter(ends, starts), last_time(self.nodes[-1], self.dtype))
-        columns = starts, lengths, last, np.sqrt(lengths / self.draws)
+        columns = starts, lengths, last, np.sqrt(lengths / self.draws), ends
         return Data(np.column_stack(columns), self.dtype)
 
     def fixed(self) -> Steps:

@@ -13,11 +13,13 @@ import tensorflow as tf
 from fbsde_keras.runtime import Tensor
 
 # The first path number of each use, so that no two uses share paths. Users' own start at 0.
-TRAINING, PILOT, AUDIT, ESTIMATE, SURFACE, SCORE, SIMULATION, SCOUT = (k << 48 for k in range(1, 9))
+TRAINING, PILOT, AUDIT, ESTIMATE, SURFACE, SCORE, SIMULATION, SCOUT, DUAL = (
+    k << 48 for k in range(1, 10)
+)
 
 # Streams: each use of random numbers within a path has its own. The estimate's checks take those
 # from SPARE on, and each jump family takes four from JUMPS on.
-START, BROWNIAN, SPARE, PUSH, PROPOSAL, READING, JUMPS = 0, 1, 2, 13, 14, 15, 16
+START, BROWNIAN, SPARE, BRIDGE, PUSH, PROPOSAL, READING, JUMPS = 0, 1, 2, 12, 13, 14, 15, 16
 
 _STRIDE = 0x9E3779B97F4A7C15
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from fbsde_keras.problem.contract import Passage
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.simulate.euler import Increments, Moment, Position, Scheme, SecondOrder
@@ -28,12 +29,13 @@ class Choice(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A step that has been taken, and the X [B, d] that it led to."""
+    """A step that has been taken, the X [B, d] that it led to, and the events at its start."""
 
     moment: Moment
     choice: Choice
     increments: Increments
     x_after: Tensor
+    passage: Passage | None
 
 
 class Record(NamedTuple):
@@ -47,13 +49,14 @@ class End(NamedTuple):
     """Where paths ended.
 
     Attributes:
-        x: [B, d].
-        payoff: The terminal payoff there.
+        x: [B, d], before any events there.
+        payoff: The terminal payoff, with those events.
         state: The observer's last state.
         records: Its record of all steps, each tensor [steps * B, ...].
         fault: A code for `jumps.check`.
         clocks: Each jump family's.
         weight: Each path's, [B, 1]. It is 1 unless they were drawn from a proposal.
+        passage, after: The way through those events, and the payoff after them.
     """
 
     x: Tensor
@@ -63,6 +66,8 @@ class End(NamedTuple):
     fault: Tensor
     clocks: tuple[Clocks, ...]
     weight: Tensor
+    passage: Passage | None
+    after: Tensor
 
 
 NO_RECORD = Record(lambda step: (), ())
@@ -78,8 +83,9 @@ def rollout(
     x0: Tensor = None,
     span: tuple[Tensor, Tensor] | None = None,
     payoff: Callable[[Tensor], Tensor] | None = None,
+    settled: Tensor = False,
 ) -> End:
-    """Steps X through the grid, and carries an observer's `state` along.
+    """Steps X through the grid and the events, and carries an observer's `state` along.
 
     Args:
         choose: Gets a step's moment, X and the state.
@@ -88,16 +94,25 @@ def rollout(
         x0: As for `Scheme.start`.
         span: The first step and the one to stop before; by default, the whole grid.
         payoff: A function of the last X; by default, g.
+        settled: Whether `x0` is after the events at time 0. At a later start it always is.
     """
     first, stop = span or (0, scheme.steps)
     blanks = tf.nest.flatten(record.like)
     tapes = [tf.TensorArray(v.dtype, scheme.steps, element_shape=v.shape) for v in blanks]
 
+    contract, start = scheme.equation.contract, scheme.start(x0)
+    if contract:
+        start = start._replace(arrival=scheme.first_arrival(start.x, first, settled))
+
     def advance(index: Tensor, position: Position, state: Any, tapes: list) -> tuple:
-        moment = scheme.moment(index)
+        moment, passage = scheme.moment(index), None
+        if contract:
+            passage = contract.meet(position.arrival)
+            arrival = position.arrival._replace(running=passage.running)
+            position = position._replace(x=passage.x, arrival=arrival)
         choice = choose(moment, position.x, state)
         position, increments = scheme.forward(position, choice.point, moment, choice.tilt)
-        step = Step(moment, choice, increments, position.x)
+        step = Step(moment, choice, increments, position.x, passage)
         taken = zip(tapes, tf.nest.flatten(record.take(step)), strict=True)
         tapes = [tape.write(index, value) for tape, value in taken]
         return index + 1, position, observe(step, state), tapes
@@ -105,7 +120,7 @@ def rollout(
     _, position, state, tapes = tf.while_loop(
         lambda index, *_: index < stop,
         advance,
-        (tf.convert_to_tensor(first), scheme.start(x0), state, tapes),
+        (tf.convert_to_tensor(first), start, state, tapes),
         # XLA needs this bound to store what a gradient will read.
         maximum_iterations=stop if isinstance(stop, int) else None,
     )
@@ -114,17 +129,26 @@ def rollout(
         for tape, blank in zip(tapes, blanks, strict=True)
     ]
     records = tf.nest.pack_sequence_as(record.like, stacks)
-    value = (payoff or scheme.equation.terminal)(position.x)
+    last = contract.meet(position.arrival) if contract else None
+    value = after = (payoff or scheme.equation.terminal)(last.x if last else position.x)
+    if contract and last:
+        value = contract.before(last, after)
     weight = tf.exp(position.evidence.log_weight) if scheme.proposal else tf.ones_like(value[:, :1])
-    return End(position.x, value, state, records, position.fault, position.clocks, weight)
+    return End(
+        position.x, value, state, records, position.fault, position.clocks, weight, last, after
+    )
 
 
 class Trace(NamedTuple):
-    """Each step's first X, its noise, and W's tilt, which has no columns if there was none."""
+    """Each step's first X, its noise, and W's tilt, which has no columns if there was none.
+
+    With events, x is after those at the step's start, and there is the `Arrival` before them.
+    """
 
     x: Tensor
     increments: Increments
     tilt: Tensor
+    arrival: Any = ()
 
 
 def trace_paths(
@@ -143,9 +167,11 @@ def trace_paths(
         return Choice(point, tilt=tilt(moment, point) if tilt else None)
 
     def take(step: Step) -> Trace:
-        return Trace(step.choice.point.x, step.increments, step.choice.tilt if tilt else level)
+        arrival = step.passage.arrival if step.passage else ()
+        drift = step.choice.tilt if tilt else level
+        return Trace(step.choice.point.x, step.increments, drift, arrival)
 
-    like = Trace(
-        tf.zeros([scheme.batch, equation.d], equation.dtype), scheme.no_increments(), level
-    )
+    x = tf.zeros([scheme.batch, equation.d], equation.dtype)
+    arrival = scheme.first_arrival(x, 0, False) if equation.contract else ()
+    like = Trace(x, scheme.no_increments(), level, arrival)
     return rollout(scheme, choose, record=Record(take, like), x0=x0, payoff=payoff)

@@ -55,7 +55,7 @@ def scan(equation: Equation, x: Tensor, track: Callable[[Array], Array]) -> Scan
     X's timers move along with t, as on the path `track`.
     """
     timers = equation.structure.timers
-    terms = [term for term in equation.problem.coefficients if follows_time(term, timers)]
+    terms = [term for term in equation.problem.watched if follows_time(term, timers)]
     horizon, dtype = equation.horizon, np.dtype(equation.dtype)
     random = np.random.default_rng(0)
     # Uneven, so that no cycle can hide between the times.

@@ -37,6 +37,7 @@ class Timeline:
         patterns: The signals' main patterns in each cell, then their integrals' at its end:
             [J, 2 PATTERNS]. None if time is so gentle that grids are uniform.
         rounding: The relative error in an integral over time that comes of rounding the breaks.
+        events: The dates of events, between 0 and the horizon. Every grid has them all.
     """
 
     times: Array
@@ -45,6 +46,7 @@ class Timeline:
     dates: Array = dataclasses.field(default_factory=lambda: np.zeros(0))
     patterns: Array | None = None
     rounding: float = 0.0
+    events: Array = dataclasses.field(default_factory=lambda: np.zeros(0))
 
     @classmethod
     def uniform(cls, horizon: float, dtype: str) -> "Timeline":
@@ -74,16 +76,29 @@ class Timeline:
             return dataclasses.replace(cls.uniform(horizon, dtype), rounding=rounding)
         return cls(times, business, dtype, dates, _patterns(scan, shares), rounding)
 
+    def with_events(self, events: Array) -> "Timeline":
+        """With these in place of its own. A break on the date of an event needs no other node."""
+        apart = ~_near(self.dates, events, self.times[-1], self.dtype)
+        return dataclasses.replace(self, dates=self.dates[apart], events=events)
+
+    @property
+    def without_events(self) -> "Timeline":
+        return self.with_events(np.zeros(0))
+
     def steps_for(self, per_horizon: int) -> int:
         """The steps that do here what so many equal ones do for constant coefficients."""
-        lengths = np.diff(self._at(np.concatenate([[0], np.sort(self.dates), self.times[-1:]])))
+        lengths = np.diff(self._at(self._with_ends(self.dates)))
         lengths *= min(1, LONGEST / self.business[-1])
         return int(min(MOST_STEPS, np.maximum(1, np.round(per_horizon * lengths)).sum()))
 
     def grid(self, steps: int) -> Grid:
-        """Exactly so many steps. If they can't hold all dates, half go to the largest breaks."""
-        dates = self.dates if len(self.dates) < steps else self.dates[: steps // 2]
-        fixed = np.concatenate([[0], np.sort(dates), self.times[-1:]])
+        """So many steps, or more if the events need them.
+
+        If they can't hold all breaks too, half of the spare ones go to the largest.
+        """
+        steps = steps if steps > len(self.events) else self.steps_for(steps)
+        spare = steps - len(self.events)
+        fixed = self._with_ends(self.dates if len(self.dates) < spare else self.dates[: spare // 2])
         marks = self._at(fixed)
         lengths, counts = np.diff(marks), np.ones(len(fixed) - 1, int)
         longest = [(-length, index) for index, length in enumerate(lengths)]
@@ -100,6 +115,9 @@ class Timeline:
     def elapsed(self, t: Array) -> Array:
         """The part of the business time that has passed by t."""
         return self._at(t) / self.business[-1]
+
+    def _with_ends(self, dates: Array) -> Array:
+        return np.sort(np.concatenate([[0], dates, self.events, self.times[-1:]]))
 
     def _at(self, t: Array) -> Array:
         return np.interp(t, self.times, self.business)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fbsde_keras.errors import Array
 from fbsde_keras.estimate.ladder import Estimate
 from fbsde_keras.formulation.plain import Formulation
 from fbsde_keras.networks.functions import Functions
@@ -11,11 +12,15 @@ from fbsde_keras.train.deep_fbsde import DeepFBSDE
 
 
 class Verdict(NamedTuple):
-    """The estimates, and what kept them from converging: a sentence for each cause."""
+    """The estimates, and what kept them from converging: a sentence for each cause.
+
+    `gap` is the distance between the bounds on exercise, [n], where they are true bounds.
+    """
 
     y0: Estimate
     objective: Estimate | None
     limits: list[str]
+    gap: Array | None = None
 
 
 class Answer(NamedTuple):

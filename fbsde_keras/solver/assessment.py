@@ -8,12 +8,14 @@ import numpy as np
 from fbsde_keras.errors import Array
 from fbsde_keras.estimate import surface
 from fbsde_keras.estimate.audit import Audit, audit
-from fbsde_keras.estimate.estimator import AIM, FINEST_BASE, ROUNDING, Estimator
+from fbsde_keras.estimate.duality import Dual, Gap
+from fbsde_keras.estimate.estimator import AIM, FINEST_BASE, ROUNDING, STEP_SHARE, Estimator
 from fbsde_keras.estimate.ladder import FINE, MIDDLE, VALUE, Z95, Ladder, Mapper, Sample
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.estimate.tables import distortion, quadrature_error
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.formulation.plain import Review
+from fbsde_keras.problem.schedule import EXERCISE
 from fbsde_keras.runtime import finite
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.noise import ESTIMATE, SCORE
@@ -32,6 +34,7 @@ LARGEST_EXPOSURE_ERROR = 0.4
 GRID_BIAS, GRID_BIAS_IN_TAILS = 0.0075, 0.1
 UNSEEN_CHANCE = 1e-9  # The wide pilot would have met an event that is likelier than this.
 CEILINGS = (20.0, 2.0, 0.0)  # For `ValueSampler`, from hedging nearly always to never.
+HARMLESS_GAP = 0.5  # Of the tolerance. Half of a gap goes into the bar.
 GRID_VARIANCE = 1.5  # A variance that falls this much on twice the steps calls for a finer grid.
 FEWEST_SURFACE_PATHS = 2**15  # About a thousand for each unit that the fit over a box weighs.
 
@@ -57,15 +60,14 @@ class Assessor:
         """A first estimate, with the audit and the formulation's checks."""
         model, equation, settings = self.model, self.model.equation, self.settings
         base = max(model.timeline.steps_for(COARSEST), model.steps // 2, self.stable_steps)
+        base = min(base, FINEST_BASE + len(model.timeline.events))
         spread = model.policy.scales.spread.numpy().astype(float)
 
         def estimator(ceiling: float) -> Estimator:
             def sample(first: int, grid: Grid) -> Array:
                 return self.sampler(first, grid, equation.x0, ceiling=ceiling).value
 
-            return self._estimator(
-                sample, self.sampler.batch, ESTIMATE, min(FINEST_BASE, base), spread
-            )
+            return self._estimator(sample, self.sampler.batch, ESTIMATE, base, spread)
 
         rivals = [
             estimator(ceiling) for ceiling in (CEILINGS if self.sampler.shrinks else [np.inf])
@@ -79,6 +81,8 @@ class Assessor:
         floors = self._floors(size)
         y0.floor = np.sum(list(floors.values()), 0)
         y0.floor_causes = [list(floors)[k] for k in np.argmax(list(floors.values()), 0)]
+        if self._has_exercise:
+            self._bound(y0)
         return Assessment(
             y0, audited, review, [*self._function_checks(audited, y0), *review.failures]
         )
@@ -88,7 +92,7 @@ class Assessor:
         means, variances = y0.ladder.means, y0.ladder.variances
         # Bias far below what the budget of paths can resolve is not worth training away.
         resolved = np.maximum(y0.tolerance, Z95 * np.sqrt(variances[VALUE] / y0.most_paths))
-        bias = np.divide(y0.bias, resolved, out=0 * resolved, where=resolved > 0).max()
+        bias = np.divide(y0.learned, resolved, out=0 * resolved, where=resolved > 0).max()
         # The bias of the training grid, from the first-order bias that the ladder shows.
         gap = np.abs(means[MIDDLE] - means[FINE]) * 4 * y0.ladder.base / self.model.steps
         visible = gap > np.maximum(audited.y_error, 3 * y0.ladder.value_noise)
@@ -96,6 +100,10 @@ class Assessor:
         size = np.maximum(np.abs(means[VALUE]), self.model.policy.scales.y_std.numpy())
         allowed = GRID_BIAS_IN_TAILS if equation.structure.lognormal else GRID_BIAS
         allowed = max(allowed, self.settings.rtol)
+        coarseness = np.max((gap - noise) / np.where(size > 0, allowed * size, np.inf))
+        if self._is_american:  # Its ladder is refined only together with the training grid.
+            room = STEP_SHARE * AIM * np.where(y0.tolerance > 0, y0.tolerance, np.inf)
+            coarseness = max(coarseness, np.max(y0.ladder.clear_step_bias / room))
         # A sample's Jacobian takes a pass for each row of Z, and samples run on two cores.
         passes = 1 + equation.rows.stored * bool(equation.reads)
         return Findings(
@@ -107,7 +115,7 @@ class Assessor:
                 (visible | (variances[MIDDLE] > GRID_VARIANCE * variances[FINE])).any()
             ),
             steep=audited.tilt > 1,
-            coarseness=float(np.max((gap - noise) / np.where(size > 0, allowed * size, np.inf))),
+            coarseness=float(coarseness),
         )
 
     def conclude(self, assessment: "Assessment") -> Verdict:
@@ -124,7 +132,8 @@ class Assessor:
             paths = np.clip(8 * y0.paths_needed(y0.tolerance), least, least + y0.most_paths / 2)
             surface.calibrate(self.sampler, y0.ladder, int(paths), self.mapper)
         if (scorer := self.scorer) is None:
-            return Verdict(y0.estimate, None, limits)
+            proved = self._has_exercise and equation.structure.linear and y0.gap.monotone
+            return Verdict(y0.estimate, None, limits, y0.gap.width if proved else None)
         scales = model.policy.scales
         spread = np.array([scales.spread.numpy() @ scales.x_std.numpy()], float) / equation.d**0.5
         objective = self._estimator(scorer, scorer.batch, SCORE, first_base, spread)
@@ -132,6 +141,29 @@ class Assessor:
         objective.floor = rounding * np.abs(objective.estimate.value)
         objective.sharpen()
         return Verdict(y0.estimate, objective.estimate, limits + objective.limits("the objective"))
+
+    @property
+    def _has_exercise(self) -> bool:
+        schedule = self.model.equation.problem.schedule
+        return schedule is not None and schedule.has(*EXERCISE)
+
+    @property
+    def _is_american(self) -> bool:
+        schedule = self.model.equation.problem.schedule
+        return schedule is not None and schedule.is_american
+
+    def _bound(self, y0: Estimator) -> None:
+        """Gives the estimate its `gap`, which may take half as much work as its own paths."""
+        self.report("bounding the value of exercise")
+        # The ladder gives 2 fine - middle. At every moment the gap differs from grid to grid, so
+        # each side of it can count twice, and it holds only for the grids that it was measured on.
+        grid, factor = y0.ladder.grids[-1], 1 + self._is_american
+        if self._is_american:
+            y0.finest_base = y0.ladder.base
+        most_paths = y0.most_paths * y0.ladder.steps_per_path / (2 * grid.steps)
+        harmless = HARMLESS_GAP * y0.tolerance / factor
+        found = Dual(self.sampler, grid).measure(harmless, most_paths, self.mapper)
+        y0.gap = Gap(factor * found.below, factor * found.above, found.monotone)
 
     def _estimator(
         self, sample: Sample, batch: int, first_path: int, base: int, spread: Array
@@ -174,7 +206,7 @@ class Assessor:
         equation, still = self.model.equation, self.model.policy.scales.y_std.numpy() == 0
         if not (still.any() and equation.m + equation.l):
             return np.zeros(equation.n)
-        g = finite(equation.terminal(equation.probes(64).x)).numpy().astype(float)
+        g = finite(equation.final(equation.probes(64).x)).numpy().astype(float)
         moves = np.ma.median(np.ma.masked_equal(np.abs(g - g[0]), 0), 0)
         return UNSEEN_CHANCE * still * moves.filled(np.where(g[0] == 0, 1, np.abs(g[0])))
 

@@ -6,6 +6,7 @@ import math
 import numpy as np
 
 from fbsde_keras import runtime
+from fbsde_keras.problem.schedule import EXERCISE, EXIT
 from fbsde_keras.simulate.timeline import GENTLE
 from fbsde_keras.solver.settings import Settings
 from fbsde_keras.train.memory import MOST_BYTES, bytes_per_state
@@ -21,14 +22,16 @@ FEWEST_PATHS, USUAL_FEWEST_PATHS = 8, 32  # The first holds when memory is short
 STEPS, FINE_STEPS = 16, 32
 MOST_FOR_BOUNDARIES = 128
 STEP_UNIT = 8
+# Exercise at every moment is learned on the grid's nodes, and loses in proportion to the step.
+AMERICAN_STEPS = 64
 # That bias also grows with how fast the dynamics revert, so stiff problems get this many times
 # the steps that stability needs, up to a limit.
 STABILITY_MARGIN, MOST_FOR_STIFFNESS = 8, 64
 
 # Iterations of a first round at rtol 1e-3.
 SHORT_ROUND = 300  # One smooth function of time and state to learn.
-LONG_ROUND = 600  # Feedback on X, a matrix Z, R over the marks, an envelope or a boundary.
-REGION_ROUND = 1200  # The value block is itself the result, or a boundary bends Y sharply.
+LONG_ROUND = 600  # Feedback on X, a matrix Z, R over the marks, an envelope, a boundary or events.
+REGION_ROUND = 1200  # The value block is the result or the rule, or a boundary bends Y sharply.
 FEWEST_AFTER_BLOW_UP = 500  # The learning rate is halved then.
 
 # Steps times paths in a batch. On a CPU, more would leave the cache.
@@ -66,18 +69,24 @@ class Plan:
 
         fine = feedback or equation.over_region or equation.structure.lognormal
         plain = max(FINE_STEPS if fine else STEPS, _steps_for_boundaries(survey))
+        plain = max(plain, _steps_for_events(survey))
         usual = survey.timeline.steps_for(plain)
         # Each number of steps is a compiled program, so a date that moves should seldom change it.
         near = usual <= GENTLE * plain and len(survey.timeline.dates) <= plain // 2
         usual = plain if near else STEP_UNIT * math.ceil(usual / STEP_UNIT)
+        schedule, events = equation.problem.schedule, len(survey.timeline.events)
+        if events:  # Each period gets its share, which makes steps of about one length.
+            usual = survey.timeline.steps_for(plain)
         wanted = max(usual, min(MOST_FOR_STIFFNESS, STABILITY_MARGIN * stable), stable)
-        steps = settings.steps or min(FINEST_TRAINING, wanted)
+        steps = settings.steps or min(FINEST_TRAINING + events, wanted)
+        steps = survey.timeline.grid(steps).steps
 
-        if equation.over_region or (equation.boundaries and equation.d > 1):
+        exercised = schedule and schedule.has(*EXERCISE)
+        if equation.over_region or (equation.boundaries and equation.d > 1) or exercised:
             length = REGION_ROUND
         else:
             demanding = feedback or matrix or marked or survey.tails or equation.boundaries
-            length = LONG_ROUND if demanding else SHORT_ROUND
+            length = LONG_ROUND if demanding or schedule else SHORT_ROUND
         # Errors in the blocks reach Y0 at second order, so the length follows rtol only weakly.
         effort = np.clip((1e-3 / settings.rtol) ** 0.25, 0.5, 2) * survey.formulation.effort
         iterations = CHUNK * round(effort * length / CHUNK)
@@ -130,3 +139,15 @@ def _steps_for_boundaries(survey: Survey) -> int:
     room = np.minimum(usual[list(components)] - low.array, high.array - usual[list(components)])
     wanted = 2 * equation.horizon * np.max(variance[list(components)] / (room**2 + 1e-300))
     return int(2 ** np.ceil(np.log2(np.clip(wanted, FINE_STEPS, MOST_FOR_BOUNDARIES))))
+
+
+def _steps_for_events(survey: Survey) -> int:
+    """Y bends sharply near an `Exit`; and a barrier is only looked at after a step's last jump."""
+    equation = survey.formulation.equation
+    schedule = equation.problem.schedule
+    if schedule is None:
+        return 0
+    barrier = any(event.is_barrier for event in schedule.events)
+    for_jumps = barrier * min(MOST_FOR_BOUNDARIES, 4 * survey.scales.rates.sum() * equation.horizon)
+    for_exercise = AMERICAN_STEPS * schedule.is_american
+    return max(FINE_STEPS * schedule.has(EXIT), math.ceil(for_jumps), for_exercise)

@@ -134,7 +134,8 @@ def verdict_from_json(fields: dict[str, Any]) -> Verdict:
         return Estimate(value, sampling, step, other, parts["paths"], parts["steps"])
 
     objective = fields["objective"] and estimate(fields["objective"])
-    return Verdict(estimate(fields["y0"]), objective, fields["limits"])
+    gap = np.array(fields["gap"]) if "gap" in fields else None
+    return Verdict(estimate(fields["y0"]), objective, fields["limits"], gap)
 
 
 def _verdict_to_json(verdict: Verdict) -> dict[str, Any]:
@@ -145,4 +146,4 @@ def _verdict_to_json(verdict: Verdict) -> dict[str, Any]:
         "y0": plain(verdict.y0),
         "objective": plain(verdict.objective),
         "limits": verdict.limits,
-    }
+    } | ({} if verdict.gap is None else {"gap": verdict.gap.tolist()})

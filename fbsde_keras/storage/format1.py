@@ -46,6 +46,8 @@ class Fingerprint(NamedTuple):
     stored: dict[str, Array]
 
     def recognise(self, survey: Survey, upgraded: bool) -> bool:
+        if survey.formulation.equation.contract:
+            raise DifferentProblem("events")
         for name, value in _fingerprint(survey.formulation.equation).items():
             if not _same(name, self.stored[name], value):
                 raise DifferentProblem(name)

@@ -9,6 +9,7 @@ from fbsde_keras.capture.graph import Graph
 from fbsde_keras.errors import Array
 from fbsde_keras.problem.captured import Captured
 from fbsde_keras.problem.coefficient import Coefficient
+from fbsde_keras.problem.schedule import KINDS
 from fbsde_keras.train.survey import Survey
 
 MOST_STATES = 512
@@ -47,12 +48,18 @@ class Identity(NamedTuple):
             "jumps": np.array([each.compensated for each in problem.jumps], bool),
             "marks": np.concatenate([[], *(each.marks.ravel() for each in problem.jumps)]),
         }
+        if schedule := problem.schedule:
+            kinds = [KINDS.index(event.kind) for event in schedule.events]
+            facts["events"] = np.vstack([kinds, schedule.due.array])
+            facts["events' dates"] = schedule.dates
         return cls(facts, {name: term.graph for name, term in _named(problem).items()})
 
     def recognise(self, survey: Survey, upgraded: bool) -> bool:
         """Graphs and numbers must be equal; but an upgrade may trace to other operations."""
         problem = survey.formulation.equation.problem
         here, certain = Identity.of(problem), True
+        if self.facts.keys() != here.facts.keys():
+            raise DifferentProblem("events")
         for name, value in here.facts.items():
             if not _same(self.facts[name], value):
                 # A new SciPy may find other last digits of a quantile.
@@ -76,7 +83,9 @@ def _named(problem: Captured) -> dict[str, Coefficient]:
     named = dict(problem.terms)
     for index, jumps in enumerate(problem.jumps):
         named |= {f"jumps[{index}].rate": jumps.rate, f"jumps[{index}].size": jumps.size}
-    return named
+    return named | {
+        term.name: term for term in (problem.schedule.terms if problem.schedule else ())
+    }
 
 
 def _same(first: Array, second: Array, tolerance: float = 0.0) -> bool:
@@ -93,7 +102,7 @@ def _same_values(survey: Survey, term: Coefficient, stored: Graph) -> bool:
     """Runs both graphs at states that cover the grid, the pilot's paths and well beyond them."""
     equation, scales, random = survey.formulation.equation, survey.scales, np.random.default_rng(0)
     count = int(np.clip(2**22 // equation.breadth, 16, MOST_STATES))
-    nodes, point = survey.timeline.grid(count).nodes, equation.probes(count)
+    nodes, point = survey.timeline.without_events.grid(count).nodes, equation.probes(count)
     reach = np.resize([1, 2, 4], count)[:, None] * scales.x_std
     wide = scales.x_mean + reach * random.normal(size=(count, equation.d))
     x = np.where(np.arange(count)[:, None] % 4 == 0, point.x, wide)

@@ -22,6 +22,7 @@ from fbsde_keras.simulate.euler import Scheme
 from fbsde_keras.simulate.grid import MOST_STEPS
 from fbsde_keras.simulate.noise import TRAINING
 from fbsde_keras.train import batches, losses
+from fbsde_keras.train.flows import last_steps
 from fbsde_keras.train.loop import Loop
 from fbsde_keras.train.memory import check_memory
 from fbsde_keras.train.survey import Survey, formulate, survey_of
@@ -38,6 +39,7 @@ class DeepFBSDE(keras.Model):
     Args:
         problem: An `FBSDE` or a `Control`.
         steps: The number of time steps. Where coefficients break or spike, they are uneven.
+            Events get more if their dates need them.
         layout: "tied" interpolates the steps' weights between `knots`, and starts from a pilot
             simulation. "article" has independent steps that read X and Y, a random start, and
             gradients through the whole scheme.
@@ -70,6 +72,8 @@ class DeepFBSDE(keras.Model):
         equation = formulation.equation
         if layout == "article" and (equation.learned_controls or equation.over_region):
             raise ValueError("layout='article' needs one x0, and an argmax for a Control.")
+        if layout == "article" and equation.contract:
+            raise ValueError("layout='article' has no events. Use layout='tied'.")
         check_memory(equation, steps, 1, width)
         tails = bool(rare_events) and layout == "tied"
         survey = (
@@ -97,7 +101,10 @@ class DeepFBSDE(keras.Model):
 
     def regrid(self, steps: int) -> None:
         """Sets the number of steps. Tied blocks work on any grid."""
-        self.steps, self.grid = steps, self.timeline.grid(steps)
+        self.grid = self.timeline.grid(steps)
+        self.steps = steps = self.grid.steps
+        if self.equation.contract:
+            self.policy.set_scales(last_step=last_steps(self.equation, self.grid))
         first_step = self.timeline.elapsed(self.grid.nodes[1]) if self.policy.clock else 1 / steps
         self.policy.set_scales(first_step=np.array(1 if self.equation.over_region else first_step))
 

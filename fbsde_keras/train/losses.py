@@ -17,6 +17,7 @@ from fbsde_keras.runtime import Tensor, finite, gradient
 from fbsde_keras.simulate.euler import Increments, Moment, Scheme
 from fbsde_keras.simulate.noise import PUSH
 from fbsde_keras.simulate.rollout import End, trace_paths
+from fbsde_keras.train.chain import Chain
 
 EXPLORATION = 4.0  # The most that a path is pushed by the horizon, in standard deviations.
 LARGEST_ERROR = 30.0  # In envelopes. A larger one is where the envelope itself is far off.
@@ -37,11 +38,13 @@ def end_to_end(policy: Policy, scheme: Scheme) -> Outcome:
 
     The value block is regressed on the simulated Y on the side.
     """
-    end = shoot(
-        policy, scheme, lambda point: (tf.stop_gradient(point.x), tf.stop_gradient(point.y))
-    )
+
+    def keep(point: Point) -> tuple[Tensor, Tensor]:
+        return tf.stop_gradient(point.x), tf.stop_gradient(point.y)
+
+    end = shoot(policy, scheme, keep, policy.y0[None])
     x, y = map(tf.stop_gradient, end.records)
-    mismatch = end.payoff - end.state
+    mismatch = end.payoff - end.state.y
     fit = policy.value(scheme.moments().t, x, scheme.steps) - y
     return Outcome(mean_square(mismatch) + mean_square(fit), mismatch, end.fault)
 
@@ -58,7 +61,7 @@ def stepwise(
     that paths go where it draws its information from. Otherwise later misses are compounded
     at its slope in Y, which cancels the value block's own errors from them.
     """
-    equation, steps, batch = scheme.equation, scheme.steps, scheme.batch
+    equation, steps = scheme.equation, scheme.steps
     reads_z = "z" in equation.reads and equation.m > 0 and formulation.may_tilt
     tilted = stabilised and reads_z
 
@@ -77,7 +80,7 @@ def stepwise(
 
     x0 = formulation.training_starts(policy, scheme)
     end = trace_paths(scheme, look, steer if explores else None, x0)
-    (x, increments, tilt), moments = end.records, scheme.moments()
+    (x, increments, tilt, _), moments = end.records, scheme.moments()
     dt, from_x0 = moments.dt, x0 is None and not equation.over_region
 
     def outcome() -> Outcome:
@@ -95,29 +98,36 @@ def stepwise(
             surprise = _balanced(policy, fixed, surprise) if policy.tails else surprise
             informative = point.y + scheme.backward(point, surprise, driver, dt, weights)
             predicted = informative - tf.stop_gradient(informative) + tf.stop_gradient(predicted)
-        following = tf.concat([fixed.y[batch:], end.payoff], 0)
-        misses = tf.reshape(following - predicted, [steps, batch * equation.n])
+        chain = Chain(scheme, end, fixed.y)
+        misses = chain.misses(predicted)
         growth = _compounding(scheme, fixed, dt) if stabilised and not tilted else 1
         extra = formulation.extra_loss(point)
-        if equation.over_region:
+        if equation.contract:
+            extra += _start_loss(policy, chain.first_value(0 * misses if policy.tails else misses))
+        elif equation.over_region:
             # The block could learn to cancel any bend, and would be wrong once that is taken out.
             extra += mean_square(policy.bend())
         if policy.tails:
-            gains = tf.reshape(driver * dt, misses.shape)
-            objective, mismatch = _weighted(policy, scheme, end, misses, gains, growth)
+            gains = tf.reshape(driver * increments.duration(dt), misses.shape)
+            objective, mismatch = _weighted(policy, scheme, end, chain, misses, gains, growth)
             return Outcome(objective + extra, mismatch, end.fault)
-        ahead = tf.cumsum(misses * growth, exclusive=True, reverse=True)
-        errors = misses + tf.stop_gradient(ahead / growth)
+        ahead = chain.ahead(tf.stop_gradient(misses * growth)) / growth
+        errors = misses + ahead
         y_std = policy.scales.y_std
         objective = mean_square(tf.math.divide_no_nan(tf.reshape(errors, [-1, equation.n]), y_std))
-        mismatch = tf.reshape(tf.reduce_sum(misses, 0), [batch, equation.n])
-        return Outcome(objective + extra, mismatch, end.fault)
+        return Outcome(objective + extra, chain.total(misses), end.fault)
 
     return outcome
 
 
 def _weighted(
-    policy: Policy, scheme: Scheme, end: End, misses: Tensor, gains: Tensor, growth: Tensor
+    policy: Policy,
+    scheme: Scheme,
+    end: End,
+    chain: Chain,
+    misses: Tensor,
+    gains: Tensor,
+    growth: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The objective and the weighted mismatch for paths that were drawn from a proposal.
 
@@ -125,7 +135,7 @@ def _weighted(
     envelope there. The states themselves are not, so rare ones are learned as well as usual ones.
     `misses`, and the driver's `gains`, are [steps, B * n].
     """
-    equation, steps, (x, increments, _) = scheme.equation, scheme.steps, end.records
+    equation, steps, (x, increments, *_) = scheme.equation, scheme.steps, end.records
     log_ratio = tf.reshape(tf.tile(increments.log_ratio, [1, equation.n]), misses.shape)
     after, before = (
         tf.exp(tf.maximum(tf.cumsum(log_ratio, exclusive=exclusive), LEAST_LOG_WEIGHT))
@@ -133,20 +143,29 @@ def _weighted(
     )
     envelope = policy.envelope(scheme.moments().t, x, steps)
     unit = tf.reshape(tf.stop_gradient(envelope) * policy.scales.y_std, misses.shape)
-    errors = tf.cumsum(misses * after * growth, reverse=True) / (before * growth)
+    weighted = tf.stop_gradient(misses * after * growth)
+    errors = (weighted + chain.ahead(weighted)) / (before * growth)
     errors = tf.clip_by_value(tf.math.divide_no_nan(errors, unit), -LARGEST_ERROR, LARGEST_ERROR)
     slopes = tf.stop_gradient(tf.math.divide_no_nan(2 * errors, unit))
     objective = tf.reduce_sum(slopes * misses) / x.shape[0]
     if "envelope" in policy.blocks:
-        to_come = tf.cumsum(gains, reverse=True) + tf.reshape(end.payoff, [1, -1])
-        distance = tf.abs(to_come - tf.reshape(finite(equation.terminal(x)), misses.shape))
+        guess = tf.reshape(finite(equation.final(x)), misses.shape)
+        distance = tf.abs(chain.payoffs(gains) - guess) * chain.running
         sizes, weights = (
             tf.reshape(v, envelope.shape) for v in (distance * after[-1:] / before, before)
         )
         left = 1 - np.repeat(np.arange(steps), scheme.batch)[:, None] / steps
         sizes = tf.math.divide_no_nan(sizes, policy.scales.y_std * np.sqrt(left))
         objective += envelope_loss(envelope, sizes, weights)
-    return objective, tf.reshape(tf.reduce_sum(misses * after, 0), [scheme.batch, equation.n])
+    return objective, chain.total(misses * after)
+
+
+def _start_loss(policy: Policy, samples: Tensor) -> Tensor:
+    """Fits Y0 to samples of it, or over a box to the value block at the centre."""
+    target = policy.value_at_start() if policy.equation.over_region else samples
+    return mean_square(
+        tf.math.divide_no_nan(policy.y0 - tf.stop_gradient(target), policy.scales.y_std)
+    )
 
 
 def _balanced(policy: Policy, point: Point, increments: Increments) -> Increments:

@@ -20,6 +20,7 @@ from fbsde_keras.simulate.grid import MOST_STEPS, Grid
 from fbsde_keras.simulate.noise import PILOT
 from fbsde_keras.simulate.rollout import End, trace_paths
 from fbsde_keras.simulate.timeline import Timeline
+from fbsde_keras.train.flows import Flows, flows_of, last_steps, mean_effects, periods_of, stand_ins
 
 COARSEST, FINEST = 8, 256  # Steps. The pilot runs eagerly, at a few milliseconds for each.
 STIFFNESS_TIMES = 64  # Spread in business time, so a short stiff spell gets its share.
@@ -27,6 +28,7 @@ MOST_PATHS, FEWEST_PATHS = 1024, 32  # Scales are needed only to within a factor
 MOST_NUMBERS = 2**22  # Over all its steps and paths.
 CHAIN = 3  # Passes, each of which carries Y one link along components that feed each other.
 STEEP = 4  # `stable_steps` from which Y compounds by more than a factor e over the horizon.
+LEAST_LEFT = 0.01  # Of X's spread, once resets' mean is taken out. A counter leaves only rounding.
 MOST_PICARD_STEPS = 50  # Enough for a growth of e^15.
 
 
@@ -47,7 +49,8 @@ class Pilot(NamedTuple):
 
 def stable_steps(equation: Equation, timeline: Timeline) -> int:
     """The steps that keep Euler's scheme stable, from how fast X and Y revert at x0."""
-    nodes = timeline.grid(STIFFNESS_TIMES if equation.structure.reads_time else 1).nodes
+    count = STIFFNESS_TIMES if equation.structure.reads_time else 1
+    nodes = timeline.without_events.grid(count).nodes
     t = tf.constant((nodes[:-1, None] + nodes[1:, None]) / 2, equation.dtype)
     start = equation.probes(1).map(lambda v: tf.repeat(v, len(t), 0))._replace(t=t)
 
@@ -71,17 +74,19 @@ def pilot(formulation: Formulation, timeline: Timeline, seed: int, steps: int | 
     first = min(FINEST, max(timeline.steps_for(min(steps or COARSEST, COARSEST)), stable))
     with np.errstate(all="ignore"):
         control = formulation.first_control(timeline, seed)
-        for count in sorted({first, max(first, 32), FINEST}):
+        counts = sorted({timeline.grid(count).steps for count in (first, max(first, 32), FINEST)})
+        for count in counts:
             try:
                 found = _pilot(equation, timeline, count, seed, control, stable)
             except jumps.RateError:
-                if count == FINEST:
+                if count == counts[-1]:
                     raise
                 continue
             if found is not None:
                 return found
+    payoffs = "a payoff" if equation.contract else "the terminal value"
     raise DivergenceError(
-        f"X, the driver or the terminal value is not finite on simulated paths, even with {FINEST} "
+        f"X, the driver or {payoffs} is not finite on simulated paths, even with {counts[-1]} "
         "steps. Look for a log, root or division that X can push out of its range (if the model "
         "keeps it in range, guard it with ops.maximum), or for dynamics that explode before the "
         "horizon."
@@ -106,14 +111,14 @@ def _pilot(
         offset = tf.gather(trend.astype(dtype), moment.index)
         return guessed_point(equation, moment, x, reads, control[0], offset)
 
-    def summary(y: Array) -> Pilot:
+    def summary(flows: Flows) -> Pilot:
         elapsed = timeline.elapsed(grid.nodes[:-1])
         path = np.vstack([point.x[::batch], end.x[:1]])
         track = interpolate.make_interp_spline(grid.nodes, np.nan_to_num(path), k=1)
         durations = np.repeat(np.diff(grid.nodes), batch)
         every = (np.asarray(family.rate(point), float) for family in equation.families)
         rates = np.concatenate([[], *(np.average(v, 0, durations[: len(v)]) for v in every)])
-        scales = _scales(equation, point, end.x, y, elapsed, rates, control)
+        scales = _scales(equation, point, end, flows, grid, elapsed, rates, control)
         return Pilot(scales, point, stable, track, grid, rates)
 
     found = None
@@ -123,23 +128,27 @@ def _pilot(
             jumps.check(end.fault)
         reads = equation.driver_reads | equation.forward_reads
         point = guess(moments, end.records.x, reads)
-        y = to_go(equation, point, end, grid)
-        latest = summary(y)
+        flows = flows_of(equation, point, end, grid)
+        latest, y = summary(flows), flows.y
         if not all(np.isfinite(np.asarray(value, dtype)).all() for value in latest.scales):
             break
-        if found is None or (found.scales.y_std == 0).any():
+        # The first guess at Y leaves out payments, so it misses what the driver makes of them.
+        unpaid = turn == 0 and np.any(latest.scales.to_come)
+        if found is None or (found.scales.y_std == 0).any() or np.any(found.scales.to_come):
             found = latest
-        if (latest.scales.y_std > 0).all():
+        if (latest.scales.y_std > 0).all() and not unpaid:
             break
-        trend = (y - end.payoff.numpy()).mean(1)
+        last = equation.final(end.x) if equation.contract else end.payoff
+        trend = (y.reshape(-1, n)[stand_ins(flows.running)].reshape(y.shape) - last.numpy()).mean(1)
     if found is None or "y" not in equation.driver_reads or stable < STEEP:
         return found
     # A driver that is steep in Y can compound to a size that one pass gives no hint of.
     for _ in range(MOST_PICARD_STEPS):
         fed = equation.complete(point._replace(y=tf.constant(y.reshape(-1, n), dtype)))
-        before, y = y, to_go(equation, fed, end, grid)
+        flows = flows_of(equation, fed, end, grid)
+        before, y = y, flows.y
         if np.abs(y - before).max() < 0.01 * np.abs(y).max() < np.inf:
-            latest = summary(y)
+            latest = summary(flows)
             # Training copes with units that are up to four times too small.
             return latest if (latest.scales.y_std > 4 * found.scales.y_std).any() else found
     return found
@@ -157,47 +166,54 @@ def guessed_point(
     u = tf.tile(tf.constant(control[None], equation.dtype), [x.shape[0], 1])
     point = moment.at(x)._replace(u=u)
     if reads - {"u"}:
-        point = equation.at_rest(point.t, x, equation.terminal(x) + offset, u)._replace(
+        point = equation.at_rest(point.t, x, equation.final(x) + offset, u)._replace(
             lead=point.lead
         )
     if reads & {"z", "r"}:
-        slope = equation.jacobian(equation.terminal, x)
+        slope = equation.jacobian(equation.final, x)
         z, r = equation.exposures(equation.complete(point), slope)
         point = point._replace(z=z, r=r)
     return equation.complete(point)
 
 
-def to_go(equation: Equation, point: Point, end: End, grid: Grid) -> Array:
-    """g(X_T) plus the integral of f from each step on, [steps, B, n]."""
-    driver = equation.driver(point).numpy().astype(float).reshape(grid.steps, -1, equation.n)
-    gains = driver * np.diff(grid.nodes)[:, None, None]
-    return end.payoff.numpy() + np.cumsum(gains[::-1], 0)[::-1]
-
-
 def _scales(
     equation: Equation,
     point: Point,
-    last: Tensor,
-    y: Array,
+    end: End,
+    flows: Flows,
+    grid: Grid,
     elapsed: Array,
     rates: Array,
     control: tuple[Array, Array],
 ) -> Scales:
-    """From Y on each step and path, and each step's business time, and the sources' mean rates."""
-    seen = tf.concat([point.x, last], 0)
-    x, g = seen.numpy(), finite(equation.terminal(seen)).numpy()
-    slope = equation.jacobian(equation.terminal, last).numpy().mean(0, dtype=float)
+    """From the paths, each step's business time, and the sources' mean rates."""
+    visited, last, y, dated = point.x, end.x, flows.y, {}
+    if equation.contract:
+        moved, to_come = mean_effects(equation, end, flows, grid)
+        dated = {"moved": moved, "to_come": to_come, "last_step": last_steps(equation, grid)}
+        rows, periods = stand_ins(flows.running), periods_of(equation, grid)
+        visited = tf.gather(visited, rows)
+        last = tf.where(end.passage.arrival.running, last, visited[-len(last) :])
+        y = (y - to_come[periods, None]).reshape(-1, equation.n)[rows].reshape(y.shape)
+    seen = tf.concat([visited, last], 0)
+    x, g = seen.numpy(), finite(equation.final(seen)).numpy()
+    x_std = unit_of(x)
+    if equation.contract:
+        periods = periods[np.append(rows, rows[-len(last) :]) // len(last)]
+        x = x - moved[periods].astype(x.dtype)
+        x_std = np.maximum(unit_of(x), LEAST_LEFT * x_std)
+    slope = equation.jacobian(equation.final, last).numpy().mean(0, dtype=float)
     elapsed = elapsed[:, None, None]
     strays = y - (1 - elapsed) * y[0].mean(0) - elapsed * g[: -last.shape[0]].reshape(y.shape)
     y_std = np.maximum(np.sqrt(np.square(strays).mean((0, 1))), y.std((0, 1)))
     return Scales(
         x_mean=x.mean(0, dtype=float),
-        x_std=unit_of(x),
+        x_std=x_std,
         g_mean=g.mean(0, dtype=float),
         g_std=unit_of(g),
         slope=slope,
-        index_std=unit_of(tf.matmul(seen, slope.astype(x.dtype), transpose_b=True).numpy()),
-        y0=y[0].mean(0),
+        index_std=unit_of(tf.matmul(x, slope.astype(x.dtype), transpose_b=True).numpy()),
+        y0=flows.first.mean(0),
         level=y[0].mean(0),
         y_std=y_std,
         # The floors keep the units of Z and R finite where Y is nearly certain, or jumps rare.
@@ -206,6 +222,7 @@ def _scales(
         u_mean=control[0],
         u_std=control[1],
         first_step=1.0,
+        **dated,
     )
 
 

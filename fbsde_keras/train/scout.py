@@ -43,6 +43,7 @@ class Sample(NamedTuple):
         x, g: On all steps, [steps, B, .].
         distance: On all steps, from g to the payoff that is left, weighted from there on.
         weight_so_far: On all steps, [steps, B, 1].
+        running: On all steps, whether no `Exit` has ended the path, [steps, B].
     """
 
     weight: Array
@@ -56,6 +57,7 @@ class Sample(NamedTuple):
     g: Array
     distance: Array
     weight_so_far: Array
+    running: Array
 
     def moment(self, values: Array, power: int) -> Array:
         return self.weight @ np.abs(values) ** power

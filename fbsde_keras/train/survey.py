@@ -54,7 +54,7 @@ def formulate(
         formulation = _formulation(problem, capture_problem(problem, dtype, rtol))
         equation = formulation.equation
         if fit_cutoff and any(f.law.diffused and f.rate_term.reads for f in equation.families):
-            timeline = Timeline.uniform(equation.horizon, equation.dtype)
+            timeline = _dated(Timeline.uniform(equation.horizon, equation.dtype), equation)
             every = equation.by_family(pilot(formulation, timeline, 0, None).rates)
             rates = [
                 float(min(own[own > 0], default=family.law.mass) / family.law.mass)
@@ -74,19 +74,23 @@ def _formulation(problem: Problem, captured: Captured) -> Formulation:
     return formulation
 
 
+def _dated(timeline: Timeline, equation: Equation) -> Timeline:
+    schedule = equation.problem.schedule
+    return timeline.with_events(schedule.dates[1:-1]) if schedule else timeline
+
+
 def survey_of(formulation: Formulation, seed: int, steps: int | None, tails: bool = True) -> Survey:
     """Runs the pilot, and follows the coefficients through time at the states that it visits.
 
     `tails` says whether to look for rare events too.
     """
     equation = formulation.equation
-    timeline = Timeline.uniform(equation.horizon, equation.dtype)
+    timeline = _dated(Timeline.uniform(equation.horizon, equation.dtype), equation)
     with runtime.computing():
         found = pilot(formulation, timeline, seed, steps)
-        if any(follows_time(t, equation.structure.timers) for t in equation.problem.coefficients):
-            timeline = Timeline.from_scan(
-                scan(equation, found.states.x, found.track), equation.dtype
-            )
+        if any(follows_time(t, equation.structure.timers) for t in equation.problem.watched):
+            signals = scan(equation, found.states.x, found.track)
+            timeline = _dated(Timeline.from_scan(signals, equation.dtype), equation)
         uneven = timeline.patterns is not None
         if uneven:
             found = pilot(formulation, timeline, seed, steps)

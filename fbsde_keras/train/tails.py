@@ -22,7 +22,8 @@ from fbsde_keras.simulate.proposal import PIECES, Proposal
 from fbsde_keras.simulate.rollout import trace_paths
 from fbsde_keras.simulate.timeline import Timeline
 from fbsde_keras.train import scout
-from fbsde_keras.train.pilot import STEEP, Pilot, guessed_point, to_go, unit_of
+from fbsde_keras.train.flows import flows_of, periods_of
+from fbsde_keras.train.pilot import LEAST_LEFT, STEEP, Pilot, guessed_point, unit_of
 from fbsde_keras.train.scout import Sample
 
 MOST_PATHS, FEWEST_PATHS, MOST_NUMBERS = 4096, 32, 2**23
@@ -58,7 +59,7 @@ def find_tails(
             misfit(f.basis.table, f.law.weights, f.nodes.curves) > POOR_FIT
             for f in equation.families
         )
-        if not (heavy or unfit or any(each.any() for each in rare)):
+        if not (heavy or unfit or any(each.any() for each in rare)) or not sample.running.any():
             return None
         # Euler's step is poorest in the tails.
         structure = equation.structure._replace(lognormal=heavy)
@@ -79,7 +80,7 @@ def find_tails(
     unit = np.sqrt(left) * np.where(scales.y_std > 0, scales.y_std, np.inf)  # As the value block's.
     t = np.repeat(grid.nodes[:-1], len(sample.weight))[:, None]
     x, sizes = (v.reshape(len(t), -1) for v in (sample.x, sample.distance / unit))
-    kept = np.random.default_rng(0).permutation(len(t))[:ENVELOPE_STATES]
+    kept = np.random.default_rng(0).permutation(np.flatnonzero(sample.running))[:ENVELOPE_STATES]
     units = _r_units(equation, sample, found.rates)
     states = (v[kept] for v in (t, x, sizes, sample.weight_so_far.ravel()))
     tails = Tails(proposal, units, sample.median, _beyond(equation, sample), *states)
@@ -98,18 +99,17 @@ def _sample(equation: Equation, proposal: Proposal, found: Pilot, seed: int, tur
     end = trace_paths(
         scheme, lambda now, x: guessed_point(equation, now, x, equation.forward_reads, control)
     )
-    x, increments, _ = end.records
+    x, increments, *_ = end.records
     reads = equation.driver_reads | equation.forward_reads
     point = guessed_point(equation, scheme.moments(), x, reads, control)
-    to_come = to_go(equation, point, end, grid)
-    total = to_come[0]
+    to_come, total, running = flows_of(equation, point, end, grid)
 
     def by_step(values: tf.Tensor) -> Array:
         return values.numpy().reshape(steps, batch, *values.shape[1:])
 
-    z, r = equation.exposures(point, equation.jacobian(equation.terminal, x))
+    z, r = equation.exposures(point, equation.jacobian(equation.final, x))
     gains = sum(scheme.martingales(point._replace(z=z, r=r), increments))
-    unhedged = total - by_step(gains).sum(0, dtype=float)
+    unhedged = total - by_step(gains).sum(0, dtype=float, where=running[..., None])
     pieces = ((grid.nodes[:-1] + dt / 2) * PIECES // equation.horizon)[:, None] == range(PIECES)
     lengths = np.maximum(dt @ pieces, 1e-300)
     brownian = np.einsum("sp,sbm->bpm", pieces / np.sqrt(lengths), by_step(increments.brownian))
@@ -125,7 +125,9 @@ def _sample(equation: Equation, proposal: Proposal, found: Pilot, seed: int, tur
         rounding = 64 * np.finfo(equation.dtype).eps * np.abs(total[sound])
         return np.where(np.abs(excess) > rounding, excess, 0)
 
-    g = by_step(finite(equation.terminal(x))).astype(float)
+    g = by_step(finite(equation.final(x))).astype(float)
+    if equation.contract:
+        to_come = to_come - found.scales.to_come[periods_of(equation, grid), None]
     log_ratio = by_step(increments.log_ratio).astype(float)
     before = np.cumsum(log_ratio, 0) - log_ratio
     onward = np.exp(log_ratio.sum(0) - before)
@@ -146,6 +148,7 @@ def _sample(equation: Equation, proposal: Proposal, found: Pilot, seed: int, tur
         g[:, sound],
         (np.abs(to_come - g) * onward)[:, sound],
         np.exp(before[:, sound]),
+        running[:, sound],
     )
 
 
@@ -211,27 +214,32 @@ def _scales(equation: Equation, usual: Scales, sample: Sample, grid: Grid, rates
     """Units for the bulk of the paths. The envelope and the inputs' asinh reach out from there."""
 
     def bulk(values: Array) -> tuple[Array, Array]:
-        flat, weights = values.reshape(-1, values.shape[2]), np.tile(sample.weight, grid.steps)
+        flat, weights = values[sample.running], (sample.weight * sample.running)[sample.running]
         low, middle, high = np.quantile(
             flat, [0.1, 0.5, 0.9], 0, method="inverted_cdf", weights=weights
         )
         spread = (high - low) / 2.5  # A Gaussian's standard deviation.
         return middle, np.where(spread > 1e-6 * np.abs(middle), spread, unit_of(flat))
 
-    (x_mean, x_std), (g_mean, g_std) = bulk(sample.x), bulk(sample.g)
+    x, guess = sample.x, sample.g[0].mean(0)
+    if equation.contract:
+        x, guess = x - usual.moved[periods_of(equation, grid), None], guess + usual.to_come[0]
+    (x_mean, x_std), (g_mean, g_std) = bulk(x), bulk(sample.g)
+    if equation.contract:
+        x_std = np.maximum(x_std, LEAST_LEFT * bulk(sample.x)[1])
     last = tf.constant(sample.x[-1], equation.dtype)
-    slope = np.tensordot(sample.weight, equation.jacobian(equation.terminal, last), 1)
+    slope = np.tensordot(sample.weight, equation.jacobian(equation.final, last), 1)
     size = sample.moment(sample.excess, 1)
     y0 = sample.median + sample.weight @ sample.excess
     # A driver can move Y far from g on every path.
-    y_std = np.maximum(size, np.abs(y0 - sample.g[0].mean(0)))
+    y_std = np.maximum(size, np.abs(y0 - guess))
     return usual._replace(
         x_mean=x_mean,
         x_std=x_std,
         g_mean=g_mean,
         g_std=g_std,
         slope=slope,
-        index_std=bulk(sample.x @ slope.T)[1],
+        index_std=bulk(x @ slope.T)[1],
         y0=y0,
         level=y0,
         y_std=y_std,

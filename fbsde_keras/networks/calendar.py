@@ -1,0 +1,146 @@
+"""What the blocks read of a problem's events.
+
+Y jumps on a date, and bends sharply near a barrier. With these inputs a smooth block can follow
+both, whatever the number of dates.
+"""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from fbsde_keras.networks.scales import Scales
+from fbsde_keras.problem.equation import Equation
+from fbsde_keras.problem.schedule import EXIT, PAYMENT, RESET, CapturedEvent
+from fbsde_keras.problem.state import Point
+from fbsde_keras.runtime import Tensor, finite
+
+LIKE_ERF = 0.85  # tanh of this times u is within 0.04 of the chance that abs(N(0, 1)) < u.
+LEAST_NOISE = 0.01  # Of X's usual variance. It stands in where only jumps or drift move X.
+LEAST_TIME = 1e-6  # Of the horizon.
+
+
+class Gate(NamedTuple):
+    """A value [B, n] that Y is drawn to, and how strongly: `weight` (`prior` + a learned factor)."""
+
+    target: Tensor
+    weight: Tensor
+    prior: float
+
+
+class Outlook(NamedTuple):
+    """What the events still hold, at a batch of states.
+
+    Attributes:
+        inputs: For the blocks, each [B, .] and of about unit size.
+        gates: One for each `Exit` and `Exercise`.
+        slopes: Guesses at Y's gradient, each [B, n, d].
+        moved, to_come: This period's rows of the `Scales` of those names.
+    """
+
+    inputs: list[Tensor]
+    gates: list[Gate]
+    slopes: list[Tensor]
+    moved: Tensor
+    to_come: Tensor
+
+
+class Calendar:
+    """Makes an `Outlook`. It has no weights.
+
+    Attributes:
+        inputs, gates, slopes: How many of each an outlook has; inputs are counted by column.
+    """
+
+    def __init__(self, equation: Equation) -> None:
+        assert equation.contract is not None
+        self._equation, self._schedule = equation, equation.contract.schedule
+        self._events = {k: e for k, e in enumerate(self._schedule.events) if not e.early}
+        events = self._events.values()
+        reaches = sum(1 + (e.dates is not None) for e in events if e.kind == EXIT)
+        valued = sum(map(_has_value_input, events))
+        self.inputs = 2 * sum(e.dates is not None for e in events) + reaches + equation.n * valued
+        self.gates = sum(event.kind not in (PAYMENT, RESET) for event in events)
+        self.slopes = reaches + valued
+
+    def period(self, t: Tensor) -> Tensor:
+        """Times [G, 1] to [G]."""
+        return self._schedule.period(t[:, 0])
+
+    def read(self, period: Tensor, t: Tensor, x: Tensor, g: Tensor, scales: Scales) -> Outlook:
+        equation, schedule = self._equation, self._schedule
+        ends, gaps, counts = tf.unstack(tf.gather(schedule.outlook.tensor, period), axis=1)
+        readings = tf.gather(schedule.readings.tensor, 2 * period + 1)
+        # Training never comes closer to a date than a step, so no input may move after that.
+        last_step = tf.gather(scales.last_step, period)[:, None]
+        phases = 2 * tf.sqrt(tf.math.divide_no_nan(tf.maximum(ends - t, last_step), gaps)) - 1
+        shares = tf.math.divide_no_nan(counts, schedule.outlook.tensor[0, 2])
+        moved, to_come = (tf.gather(table, period) for table in (scales.moved, scales.to_come))
+        inputs, gates, slopes = [], [], []
+        for k, event in self._events.items():
+            own = slice(k, k + 1)
+            when = t if event.dates is None else readings[:, own]
+            ahead = tf.minimum(counts[:, own], 1)
+            if event.dates is not None:
+                inputs += [tf.minimum(phases[:, own], 1), 2 * shares[:, own] - 1]
+            if event.kind == RESET:
+                continue
+            value = self._value(event, when, x)
+            times = counts[:, own] if event.kind == PAYMENT else ahead
+            if _has_value_input(event):
+                usual = (
+                    self._value(event, when, scales.x_mean + moved) if event.kind == PAYMENT else g
+                )
+                inputs.append(
+                    tf.asinh(tf.math.divide_no_nan((value - usual) * times, scales.y_std))
+                )
+                slopes.append(self._gradient(event, when, x) * times[..., None])
+            if event.kind == EXIT:
+                lefts = [equation.end.tensor - t] + [ends[:, own] - t] * (event.dates is not None)
+                for safe, slope in self._safety(event, Point(when, x, g), lefts, scales):
+                    inputs.append(safe * ahead)
+                    slopes.append(slope * ahead[..., None] * scales.spread[:, None])
+                # The chance of an exit: by the horizon, or else on the next date.
+                risk = 1 - tf.nn.relu(safe) if event.is_barrier else (1 - safe) / 2
+                gates.append(Gate(value, risk * ahead, 1.0))
+            elif event.kind != PAYMENT:
+                left = tf.nn.relu(1 - t * equation.per_horizon.tensor)
+                gates.append(Gate(value, tf.sqrt(left) * ahead, 0.0))
+        return Outlook(inputs, gates, slopes, moved, to_come)
+
+    def _value(self, event: CapturedEvent, t: Tensor, x: Tensor) -> Tensor:
+        """Its amount or payoff, [B, n], without what that takes from Y."""
+        zero = tf.zeros([x.shape[0], self._equation.n], x.dtype)
+        return zero + finite(self._equation.evaluate(event.value, Point(t, x, zero)))
+
+    def _gradient(self, event: CapturedEvent, t: Tensor, x: Tensor) -> Tensor:
+        times = self._equation.rows.copies(t)
+        return self._equation.jacobian(lambda copies: self._value(event, times, copies), x)
+
+    def _safety(
+        self, event: CapturedEvent, point: Point, lefts: list[Tensor], scales: Scales
+    ) -> list[tuple[Tensor, Tensor]]:
+        """For each time left: the nearest column's distance, and its gradient [B, 1, d].
+
+        It is measured in deviations of its own move over that time, and squashed into (-1, 1).
+        """
+        equation = self._equation
+        assert event.distance is not None
+        distances, normals = map(finite, equation.clearance(event.distance, point.t, point.x))
+        sigma = equation.diffusion(equation.at_rest(point.t, point.x, point.y)).finite()
+        usual = tf.square(normals * scales.x_std) * (LEAST_NOISE * equation.per_horizon.tensor)
+        variances = tf.reduce_sum(tf.square(sigma.pull(normals)), 2) + tf.reduce_sum(usual, 2)
+        # A column that X doesn't move is as far as can be.
+        pace = tf.stop_gradient(LIKE_ERF * tf.math.rsqrt(variances + 1e-30))
+        scores = distances * pace
+        nearest = tf.one_hot(tf.argmin(scores, 1), scores.shape[1], dtype=scores.dtype)
+        normal = tf.reduce_sum(normals * (nearest * pace)[..., None], 1, keepdims=True)
+        found = []
+        for left in lefts:
+            sharpness = tf.math.rsqrt(tf.maximum(left, LEAST_TIME * equation.end.tensor))
+            safe = tf.tanh(tf.reduce_min(scores, 1, keepdims=True) * sharpness)
+            found.append((safe, normal * ((1 - tf.square(safe)) * sharpness)[..., None]))
+        return found
+
+
+def _has_value_input(event: CapturedEvent) -> bool:
+    return event.kind != RESET and "x" in event.value.reads
