@@ -117,9 +117,10 @@ class Sensitivity:
         def response(slope: Tensor) -> Tensor:
             return slope[:, 0] if rows.separable else tf.reduce_sum(slope, 3)
 
-        factor = unit + slopes.y * self.moment.dt
+        dt = increments.duration(self.moment.dt)
+        factor = unit + slopes.y * (dt[..., None] if dt.shape.rank else dt)
         if tilt is not None and rows.stored > 1:
-            surprise = increments.brownian - tilt * self.moment.dt
+            surprise = increments.brownian - tilt * dt
             factor += response(slopes.z * surprise[:, None, None])
             factor -= unit * tf.reduce_sum(tilt * surprise, 1)[:, None, None]
         if "r" in self.equation.reads:

@@ -66,13 +66,16 @@ class Calendar:
         """Times [G, 1] to [G]."""
         return self._schedule.period(t[:, 0])
 
+    def seen(self, period: Tensor, t: Tensor, scales: Scales) -> Tensor:
+        """t as the blocks read it. It stands still where training comes no closer to a date."""
+        return tf.minimum(t, tf.gather(scales.latest, period)[:, None])
+
     def read(self, period: Tensor, t: Tensor, x: Tensor, g: Tensor, scales: Scales) -> Outlook:
         equation, schedule = self._equation, self._schedule
         ends, gaps, counts = tf.unstack(tf.gather(schedule.outlook.tensor, period), axis=1)
         readings = tf.gather(schedule.readings.tensor, 2 * period + 1)
-        # Training never comes closer to a date than a step, so no input may move after that.
-        last_step = tf.gather(scales.last_step, period)[:, None]
-        phases = 2 * tf.sqrt(tf.math.divide_no_nan(tf.maximum(ends - t, last_step), gaps)) - 1
+        seen = self.seen(period, t, scales)
+        phases = 2 * tf.sqrt(tf.math.divide_no_nan(tf.nn.relu(ends - seen), gaps)) - 1
         shares = tf.math.divide_no_nan(counts, schedule.outlook.tensor[0, 2])
         moved, to_come = (tf.gather(table, period) for table in (scales.moved, scales.to_come))
         inputs, gates, slopes = [], [], []
@@ -81,7 +84,7 @@ class Calendar:
             when = t if event.dates is None else readings[:, own]
             ahead = tf.minimum(counts[:, own], 1)
             if event.dates is not None:
-                inputs += [tf.minimum(phases[:, own], 1), 2 * shares[:, own] - 1]
+                inputs += [phases[:, own], 2 * shares[:, own] - 1]
             if event.kind == RESET:
                 continue
             value = self._value(event, when, x)
@@ -95,7 +98,9 @@ class Calendar:
                 )
                 slopes.append(self._gradient(event, when, x) * times[..., None])
             if event.kind == EXIT:
-                lefts = [equation.end.tensor - t] + [ends[:, own] - t] * (event.dates is not None)
+                lefts = [equation.end.tensor - seen] + [ends[:, own] - seen] * (
+                    event.dates is not None
+                )
                 for safe, slope in self._safety(event, Point(when, x, g), lefts, scales):
                     inputs.append(safe * ahead)
                     slopes.append(slope * ahead[..., None] * scales.spread[:, None])

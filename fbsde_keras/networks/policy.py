@@ -12,6 +12,7 @@ from fbsde_keras.networks.blocks import Block
 from fbsde_keras.networks.calendar import Calendar, Outlook
 from fbsde_keras.networks.clock import CLOCK_INPUTS, Clock
 from fbsde_keras.networks.envelope import Envelope, Tails
+from fbsde_keras.networks.extremes import Race, SoftExtremes
 from fbsde_keras.networks.fade import Fade
 from fbsde_keras.networks.functions import Functions, Wanted
 from fbsde_keras.networks.scales import Scales, width_divisor
@@ -24,7 +25,6 @@ from fbsde_keras.simulate.timeline import Timeline
 
 WIDEST_SKIP = 64  # Up to this many components of X, all go straight to the last layer too.
 MOST_INDEXED = 8  # Up to this many components of Y, each gets g's mean gradient times x as input.
-LAST_SOFTNESS = 0.03  # Keeps the soft maximum about half a training step from a hard one.
 Y0_GAIN = 5.0  # One weight must cover as much ground per iteration as a whole block.
 
 
@@ -81,11 +81,14 @@ class Policy(Functions):
     ) -> None:
         super().__init__(equation, design.tails)
         self.timeline = timeline
-        self.width, self.knots, self._extremes, *_ = design
+        self.width, self.knots, *_ = design
         self._random = np.random.default_rng(seed)
         self.clock = Clock(timeline) if design.clocked else None
         self.fade = Fade(equation, scales) if design.faded else None
         self.calendar = calendar = Calendar(equation) if equation.contract else None
+        self.extremes: SoftExtremes | None = None
+        if design.extremes:
+            self.extremes = Race(equation) if calendar else SoftExtremes()
         self.blocks: dict[str, Block] = {}
         self.r_units: list[Any] = []
         self._shapes = [np.shape(value) for value in scales]
@@ -94,9 +97,8 @@ class Policy(Functions):
         self.start = self._weight("y0", np.zeros(equation.n))
         rows, d = equation.rows, equation.d
         self._indexed = d > 1 and not rows.separable and rows.n <= MOST_INDEXED
-        self._summaries = 2 + rows.n * (1 + self._indexed) + 2 * design.extremes
-        self._summaries += calendar.inputs if calendar else 0
-        self._rivals = _noisy_components(equation) if calendar and design.extremes else None
+        self._summaries = 2 + rows.n * (1 + self._indexed)
+        self._summaries += sum(each.inputs for each in (self.extremes, calendar) if each)
         self._inputs = self._summaries + d + CLOCK_INPUTS * design.clocked
         self._skip = 2 if rows.separable else self._summaries + d * (d <= WIDEST_SKIP)
         self._add_block("y", rows.n, rows.n * (1 + (calendar.gates if calendar else 0)))
@@ -109,8 +111,8 @@ class Policy(Functions):
 
     @property
     def design(self) -> Design:
-        parts = self.clock is not None, self.fade is not None
-        return Design(self.width, self.knots, self._extremes, *parts, self.tails)
+        parts = (each is not None for each in (self.extremes, self.clock, self.fade))
+        return Design(self.width, self.knots, *parts, self.tails)
 
     @property
     def scales(self) -> Scales:
@@ -256,17 +258,22 @@ class Policy(Functions):
             sizes, self.knots, self._random, (self._skip, own), dtype=self.dtype, name=name
         )
 
+    def _time_left(self, t: Tensor, groups: int | None) -> tuple[Tensor, list[Tensor]]:
+        """As a part of the business time, [B, 1]; and a clock's levels and integrals."""
+        if not self.clock:
+            return tf.nn.relu(self.equation.end.tensor - t) * self.equation.per_horizon.tensor, []
+        readings = to_each_path(self.clock.read(per_group(t, groups)), t.shape[0])
+        left, *patterns = tf.split(readings, [1, CLOCK_INPUTS, CLOCK_INPUTS], 1)
+        return left, patterns
+
     def _features(self, t: Tensor, x: Tensor, groups: int | None, scales: Scales) -> Features:
         equation = self.equation
-        if self.clock:
-            readings = to_each_path(self.clock.read(per_group(t, groups)), t.shape[0])
-            left, *patterns = tf.split(readings, [1, CLOCK_INPUTS, CLOCK_INPUTS], 1)
-        else:
-            left, patterns = tf.nn.relu(equation.end.tensor - t) * equation.per_horizon.tensor, []
-        g, centred, outlook = finite(equation.final(x)), x - scales.x_mean, None
+        left, patterns = self._time_left(t, groups)
+        g, centred, outlook, true_left = finite(equation.final(x)), x - scales.x_mean, None, left
         if self.calendar:
             period = to_each_path(self.calendar.period(per_group(t, groups))[:, None], t.shape[0])
             outlook = self.calendar.read(period[:, 0], t, x, g, scales)
+            left, patterns = self._time_left(self.calendar.seen(period[:, 0], t, scales), groups)
             centred -= outlook.moved
         # Both have mean zero over time. A kink in g smooths out as the root of the time left.
         parts = [1 - 2 * left, 3 * tf.sqrt(left) - 2]
@@ -282,11 +289,12 @@ class Policy(Functions):
                 scaled(tf.matmul(centred, scales.slope, transpose_b=True), scales.index_std, 1)
             )
         extreme_slopes = []
-        if self._extremes:
-            extremes, extreme_slopes = self._soft_extremes(x, left, scales)
+        if self.extremes:
+            extremes, extreme_slopes = self.extremes.read(x, left, scales)
             parts += extremes
         parts += outlook.inputs if outlook else []
-        parts.append(scaled(centred, scales.x_std, equation.d))
+        unit = scales.x_std / self.extremes.damping if self.extremes else scales.x_std
+        parts.append(scaled(centred, unit, equation.d))
         place = (1 - per_group(left, groups)) * (self.knots - 1)
         shares = tf.nn.relu(1 - tf.abs(place - np.arange(self.knots)))
         inputs = [tf.concat([*parts, each], 1) for each in patterns] or [tf.concat(parts, 1)] * 2
@@ -296,27 +304,9 @@ class Policy(Functions):
                 self.blocks["envelope"].blend(inputs[1], shares) if "envelope" in self.blocks else 0
             )
             envelope = self._envelope.at(inputs[1], learned)
-        return Features(inputs[0], inputs[1], shares, left, g, extreme_slopes, envelope, outlook)
-
-    def _soft_extremes(self, x: Tensor, left: Tensor, scales: Scales) -> tuple[list, list]:
-        """A soft maximum and minimum of x, [B, 1] each, and their gradients."""
-        count, usual, hidden = self.equation.d, (scales.x_mean, scales.x_std), 0.0
-        if self._rivals is not None:
-            count, usual = (
-                self._rivals.sum(),
-                tuple(tf.gather(v, np.flatnonzero(self._rivals)) for v in usual),
-            )
-            hidden = np.where(self._rivals, 0, -np.inf)
-        centre, unit = map(tf.reduce_mean, usual)
-        # How sharply the chance of ending in the lead depends on a component's place.
-        sharpness = tf.math.rsqrt((left + LAST_SOFTNESS) / math.log(count))
-        values, slopes = [], []
-        for sign in (1, -1):
-            scores = sign * sharpness * (x - centre) / unit + hidden
-            top = tf.reduce_logsumexp(scores, 1, keepdims=True)
-            values.append((top - math.log(count)) / sharpness - 1)
-            slopes.append(tf.exp(scores - top) / unit)
-        return values, slopes
+        return Features(
+            inputs[0], inputs[1], shares, true_left, g, extreme_slopes, envelope, outlook
+        )
 
     def _free_value(self, features: Features, scales: Scales) -> Tensor:
         """The value block's Y. With events it is the continuation value."""
@@ -376,21 +366,6 @@ class Policy(Functions):
             return u, lambda slope: tf.where(slope * (free - u) < 0, tf.zeros_like(slope), slope)
 
         return bounded(scales.u_mean + scales.u_std * raw)
-
-
-def follows_extremes(equation: Equation) -> bool:
-    """Whether g seems to follow one component at a time, as a best-of or worst-of payoff does."""
-    if equation.d < 3 or equation.rows.separable:
-        return False
-    moved = equation.jacobian(equation.final, equation.probes(32).x).numpy()[1:].any(1)
-    return bool(moved.sum(1).max() == 1 and moved.any(0).sum() > 2)
-
-
-def _noisy_components(equation: Equation) -> Array | None:
-    """A mask that leaves out flags and fixings, which are no rivals of the assets; or None."""
-    variance = equation.diffusion(equation.probes(1)).variance().numpy()[0]
-    noisy = np.broadcast_to(variance > 0, equation.d)
-    return noisy if 1 < noisy.sum() < equation.d else None
 
 
 def per_group(values: Tensor, groups: int | None) -> Tensor:

@@ -23,7 +23,7 @@ class Scales(NamedTuple):
             `x_mean` and `x_std` leave that out.
         to_come: Likewise the mean of the payments between it and the horizon, [P + 1, n], which
             `level` and `y_std` leave out.
-        last_step: Likewise the length of its last step in training, [P + 1].
+        latest: Likewise the latest time in it at which a training step starts, [P + 1].
     """
 
     x_mean: Any
@@ -42,7 +42,7 @@ class Scales(NamedTuple):
     first_step: Any
     moved: Any = ()
     to_come: Any = ()
-    last_step: Any = ()
+    latest: Any = ()
 
 
 def width_divisor(count: int) -> float:

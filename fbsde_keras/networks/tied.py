@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fbsde_keras.networks.extremes import Race
 from fbsde_keras.networks.policy import Features, Policy
 from fbsde_keras.networks.scales import Scales, width_divisor
 from fbsde_keras.problem.state import Point
@@ -28,12 +29,15 @@ class TiedPolicy(Policy):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         equation, n = self.equation, self.equation.n
-        guesses, z_entries = 2 + 2 * self._extremes, equation.rows.stored * equation.m
-        guesses += self.calendar.slopes if self.calendar else 0
+        guesses = 2 + sum(each.slopes for each in (self.extremes, self.calendar) if each)
+        z_entries = equation.rows.stored * equation.m
         several = equation.m > 1 and not equation.rows.separable
-        self._by_component = several and equation.d * n <= MOST_BY_COMPONENT
+        # In a race, Y's curvature along a component is about in proportion to its slope.
+        self._by_slope = several and isinstance(self.extremes, Race)
+        by_component = several and not self._by_slope and equation.d * n <= MOST_BY_COMPONENT
+        curvatures = 2 + self._by_slope + equation.d * by_component
         if equation.m:
-            self._add_block("z", z_entries, n * (guesses + 2 + equation.d * self._by_component))
+            self._add_block("z", z_entries, n * (guesses + curvatures))
         if equation.families:
             factors = guesses * len(equation.families) + 1 + bool(equation.m)
             self._add_block("r", equation.entries - z_entries, n * factors)
@@ -80,7 +84,8 @@ class TiedPolicy(Policy):
             if self.fade:
                 fade = self.fade.at(sigma, scales.x_std)[:, None]
                 own, exposure = own * fade, exposure * tf.reduce_mean(tf.square(fade), 2)
-            z = own * unit + sigma.pull(slope(factors))
+            mixed = slope(factors)
+            z = own * unit + sigma.pull(mixed)
             exposure += rows.total(tf.square(z))
             weights |= {"all_of_w": next(factors), "along_z": next(factors)}
             by_component = list(factors)
@@ -104,7 +109,10 @@ class TiedPolicy(Policy):
         # Curvature tends to grow with the exposure, as it does for any power of a price.
         size = tf.stop_gradient(tf.sqrt(exposure * pace / 4))
         weights = {name: weight * size for name, weight in weights.items()}
-        if by_component:
+        if self._by_slope:
+            guess = tf.stop_gradient(mixed * (sigma.variance() / scales.x_std)[:, None])
+            weights["by_component"] = by_component[0][..., None] * guess / 2
+        elif by_component:
             each = size[..., None] / math.sqrt(equation.d)
             weights["by_component"] = tf.stack(by_component, 2) * each
         return Choice(point._replace(z=z, r=tuple(r)), SecondOrder(**weights))

@@ -9,7 +9,15 @@ from fbsde_keras.problems.coupled import (
     long_horizon,
 )
 from fbsde_keras.problems.dated import asian_call, autocall, barrier_call, kou_barrier, swap
-from fbsde_keras.problems.exercise import american_call, american_put, bermudan_put, heston_american_put, max_call, reverse_convertible, swing
+from fbsde_keras.problems.exercise import (
+    american_call,
+    american_put,
+    bermudan_put,
+    heston_american_put,
+    max_call,
+    reverse_convertible,
+    swing,
+)
 from fbsde_keras.problems.diffusions import (
     allen_cahn,
     burgers,
@@ -32,4 +40,48 @@ from fbsde_keras.problems.jumps import (
 from fbsde_keras.problems.square_root import bates_call, cev_call, cir_bond, heston_call
 from fbsde_keras.problems.xva import cva, xva
 
-__all__ = ['allen_cahn', 'american_call', 'american_put', 'asian_call', 'autocall', 'barrier_call', 'bates_call', 'bermudan_put', 'burgers', 'cev_call', 'cgmy_call', 'cir_bond', 'consumption', 'controlled_brownian', 'coupled_merton', 'coupled_sine', 'coupled_volatility', 'cva', 'default_risk', 'different_rates', 'exponential', 'exponential_twin', 'heston_american_put', 'heston_call', 'hjb', 'jump_driver', 'kou_barrier', 'kou_call', 'long_horizon', 'lq_dense', 'lq_jumps', 'max_call', 'merton_basket', 'merton_call', 'portfolio', 'quadratic_gradient', 'reaction_diffusion', 'reverse_convertible', 'self_exciting', 'swap', 'swing', 'variance_gamma_call', 'xva']
+__all__ = [
+    "allen_cahn",
+    "american_call",
+    "american_put",
+    "asian_call",
+    "autocall",
+    "barrier_call",
+    "bates_call",
+    "bermudan_put",
+    "burgers",
+    "cev_call",
+    "cgmy_call",
+    "cir_bond",
+    "consumption",
+    "controlled_brownian",
+    "coupled_merton",
+    "coupled_sine",
+    "coupled_volatility",
+    "cva",
+    "default_risk",
+    "different_rates",
+    "exponential",
+    "exponential_twin",
+    "heston_american_put",
+    "heston_call",
+    "hjb",
+    "jump_driver",
+    "kou_barrier",
+    "kou_call",
+    "long_horizon",
+    "lq_dense",
+    "lq_jumps",
+    "max_call",
+    "merton_basket",
+    "merton_call",
+    "portfolio",
+    "quadratic_gradient",
+    "reaction_diffusion",
+    "reverse_convertible",
+    "self_exciting",
+    "swap",
+    "swing",
+    "variance_gamma_call",
+    "xva",
+]

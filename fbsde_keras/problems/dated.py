@@ -162,7 +162,9 @@ def kou_barrier() -> FBSDE:
         return put(s.t, s.x) + s.x - 100 * ops.exp(-0.05 * (1 - s.t))
 
     knock_in = Exit(None, lambda s: 120 - s.x, call)
-    problem = FBSDE(100, 1, plain.drift, plain.diffusion, plain.jumps, plain.driver, events=[knock_in])
+    problem = FBSDE(
+        100, 1, plain.drift, plain.diffusion, plain.jumps, plain.driver, events=[knock_in]
+    )
     return known(problem, lambda: 10.05307, accuracy=1e-5)
 
 
@@ -214,7 +216,9 @@ def swap(
         deviation = vol * np.sqrt(-np.expm1(-2 * speed * t) / (2 * speed))
         scores = np.linspace(-8, 8, 4001)
         exposure = np.maximum(value(t, forward + deviation * scores), 0) * stats.norm.pdf(scores)
-        return bond * loss * default_rate * np.exp(-default_rate * t) * np.trapezoid(exposure, scores)
+        return (
+            bond * loss * default_rate * np.exp(-default_rate * t) * np.trapezoid(exposure, scores)
+        )
 
     def y0() -> list[float]:
         periods = zip(times - times[0], times, strict=True)

@@ -102,7 +102,9 @@ def heston_american_put() -> FBSDE:
         return ops.relu(10 - x[:, 0])
 
     events = [Exercise(None, lambda s: put(s.x))]
-    problem = FBSDE(call.x0, 0.25, call.drift, call.diffusion, None, call.driver, put, events=events)
+    problem = FBSDE(
+        call.x0, 0.25, call.drift, call.diffusion, None, call.driver, put, events=events
+    )
     return known(problem, lambda: 0.5200, accuracy=1e-4)
 
 
@@ -218,11 +220,15 @@ def _american(
 
     def lattice(count: int) -> Lattice:
         dates = np.linspace(0, horizon, count + 1)
-        return _exercised(market, spot, horizon, dates, lambda x: np.maximum(side * (x - strike), 0), drops)
+        return _exercised(
+            market, spot, horizon, dates, lambda x: np.maximum(side * (x - strike), 0), drops
+        )
 
     if not (market.vol or market.rate or drop):
         times = np.linspace(0, horizon, 10_001)
-        gains = side * (spot * np.exp(-market.dividend * times) - strike * np.exp(-market.interest * times))
+        gains = side * (
+            spot * np.exp(-market.dividend * times) - strike * np.exp(-market.interest * times)
+        )
         return known(problem, lambda: max(0, gains.max()))
     coarse, fine = lattice(AMERICAN_DATES), lattice(2 * AMERICAN_DATES)
     fields = fine.fields | {"y": lambda t, x: 2 * fine.y(t, x) - coarse.y(t, x)}

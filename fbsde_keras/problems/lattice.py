@@ -85,7 +85,13 @@ class Lattice:
     """
 
     def __init__(
-        self, market: Market, grid: LogGrid, horizon: float, terminal: Array, dates: Any, at_date: AtDate
+        self,
+        market: Market,
+        grid: LogGrid,
+        horizon: float,
+        terminal: Array,
+        dates: Any,
+        at_date: AtDate,
     ) -> None:
         self.market, self.grid, self._terminal, self._at_date = market, grid, terminal, at_date
         self._dates, self._ends = np.asarray(dates), np.union1d(dates, [horizon])

@@ -58,7 +58,7 @@ class Increments(NamedTuple):
     """One step's noise: dW [B, m], and each family's jumps.
 
     Under a proposal, `log_ratio` [B, 1] is the change in the logarithm of the path's weight.
-    With events, `share` [B, 1] is the part of the step for which the path ran.
+    With events, `share` [B, 1] is the part of the step for which the path ran, and dW stops then.
     """
 
     brownian: Tensor
@@ -67,7 +67,7 @@ class Increments(NamedTuple):
     share: Any = ()
 
     def duration(self, dt: Tensor) -> Tensor:
-        """For how long the driver accrues."""
+        """For how long the path ran."""
         return dt * self.share if tf.is_tensor(self.share) else dt
 
 
@@ -193,8 +193,13 @@ class Scheme:
             increments = increments._replace(log_ratio=change)
         after = Position(x, tuple(clocks), fault, evidence)
         if equation.contract:
-            arrival, share = self._arrive(position.arrival.running, point, moment, diffused, x)
-            return after._replace(x=arrival.x, arrival=arrival), increments._replace(share=share)
+            uniforms = self.noise.uniform(BRIDGE, moment.index, 3)
+            move = Move(point, moment.t, dt, brownian, diffused, uniforms)
+            arrival = self._arrival(position.arrival.running, moment, x)
+            arrival, share, brownian = cross_barriers(equation, move, arrival)
+            share *= tf.cast(arrival.running, share.dtype)
+            increments = increments._replace(brownian=brownian, share=share)
+            return after._replace(x=arrival.x, arrival=arrival), increments
         return after, increments
 
     def first_arrival(self, x: Tensor, index: Tensor, settled: Tensor) -> Arrival:
@@ -224,7 +229,8 @@ class Scheme:
     ) -> Tensor:
         """The change in Y over one step, [B, n], with second-order terms if given weights."""
         diffusive, jumping = self.martingales(point, increments)
-        change = diffusive + jumping - driver * increments.duration(dt)
+        dt = increments.duration(dt)
+        change = diffusive + jumping - driver * dt
         if weights is None:
             return change
         fixed = point.map(tf.stop_gradient)
@@ -251,20 +257,14 @@ class Scheme:
         share = tf.zeros([self.batch, 1], dtype) if equation.contract else ()
         return Increments(tf.zeros([self.batch, equation.m], dtype), jumps, log_ratio, share)
 
-    def _arrive(
-        self, running: Tensor, point: Point, moment: Moment, diffused: Tensor, x: Tensor
-    ) -> tuple[Arrival, Tensor]:
+    def _arrival(self, running: Tensor, moment: Moment, x: Tensor) -> Arrival:
+        """At the step's end, if no barrier is crossed on the way."""
         equation, (start, *_, end) = self.equation, self._row(moment.index)
         assert equation.contract is not None
         schedule = equation.contract.schedule
         if schedule.has(EXIT):
             x = tf.where(running, x, equation.start.tensor)
-        arrival = Arrival.at(end, x, schedule.row_after(start, end))._replace(running=running)
-        move = Move(
-            point, moment.t, moment.dt, diffused, self.noise.uniform(BRIDGE, moment.index, 1)
-        )
-        arrival, share = cross_barriers(equation, move, arrival)
-        return arrival, share * tf.cast(running, share.dtype)
+        return Arrival.at(end, x, schedule.row_after(start, end))._replace(running=running)
 
     def _diffuse(
         self, mean: Tensor, point: Point, noise: Tensor, tilt: Tensor, dt: Tensor

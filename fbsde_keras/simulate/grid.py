@@ -5,6 +5,7 @@ import functools
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from fbsde_keras.data import Data
 from fbsde_keras.errors import Array
@@ -12,6 +13,7 @@ from fbsde_keras.runtime import Tensor
 
 MOST_STEPS = 4096  # For training, or for a user's own simulation.
 MOST_FED_STEPS = 2**15  # For a program that runs on any grid.
+MOST_SHIFT = 0.9  # Of a step. Nodes that shift in training never close one up entirely.
 
 
 def last_time(horizon: float, dtype: str) -> float:
@@ -33,6 +35,14 @@ class Steps(NamedTuple):
     count: Tensor
     draws: Tensor
 
+    def shifted(self, room: Tensor, place: Tensor) -> "Steps":
+        """With the nodes moved through their `Grid.room`, all the same way. `place` is in (0, 1)."""
+        shifts = (2 * place - 1) * tf.where(place < 0.5, room[:, 0], room[:, 1])
+        start, length, last, _, end = tf.unstack(self.table, axis=1)
+        length += shifts[1:] - shifts[:-1]
+        columns = start + shifts[:-1], length, last + shifts[1:], tf.sqrt(length), end + shifts[1:]
+        return Steps(tf.stack(columns, 1), self.count, 1)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grid:
@@ -53,6 +63,12 @@ class Grid:
         """Each step in so many equal parts, which keeps every date on the grid."""
         places = np.arange(self.steps * parts + 1) / parts
         return Grid(np.interp(places, range(self.steps + 1), self.nodes), self.dtype, draws)
+
+    def room(self, fixed: Array) -> Array:
+        """How far each node may move back and on, [steps + 1, 2]. The `fixed` times stay."""
+        lengths = np.pad(np.diff(self.nodes), 1)
+        free = ~np.isin(self.nodes, fixed)[:, None]
+        return MOST_SHIFT * np.column_stack([lengths[:-1], lengths[1:]]) * free
 
     @functools.cached_property
     def data(self) -> Data:

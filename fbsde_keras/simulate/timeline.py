@@ -6,6 +6,7 @@ A grid has the dates as nodes, and between them takes equal steps in business ti
 
 import dataclasses
 import heapq
+import math
 
 import numpy as np
 
@@ -23,6 +24,7 @@ MOST_DATES = 255  # Each is a step of the coarsest grid.
 INTEGRAL_PER_HORIZON, CHANGE_PER_HORIZON = 2.0, 4.0
 GENTLE = 1.25  # Up to this much business time, equal steps in calendar time do as well.
 LONGEST = 16.0  # More business time than this buys no more steps.
+SHORT_PERIOD = 1 / 64  # Of the horizon. Y changes little in such a time between two events.
 PATTERNS = 2  # How many leading patterns of the signals the blocks get to read.
 
 
@@ -87,9 +89,20 @@ class Timeline:
 
     def steps_for(self, per_horizon: int) -> int:
         """The steps that do here what so many equal ones do for constant coefficients."""
-        lengths = np.diff(self._at(self._with_ends(self.dates)))
+        lengths = np.diff(self._at(self.fixed))
         lengths *= min(1, LONGEST / self.business[-1])
         return int(min(MOST_STEPS, np.maximum(1, np.round(per_horizon * lengths)).sum()))
+
+    def training_steps(self, per_horizon: int) -> int:
+        """The same, but enough that all long periods between events have a node inside."""
+        lengths = np.diff(self._at(self.fixed)) / self.business[-1]
+        shortest = lengths[lengths > SHORT_PERIOD].min(initial=1)
+        return self.steps_for(max(per_horizon, math.ceil(2 / shortest - 1e-6)))
+
+    @property
+    def fixed(self) -> Array:
+        """The times that a grid keeps as nodes, if it has the steps."""
+        return self._with_ends(self.dates)
 
     def grid(self, steps: int) -> Grid:
         """So many steps, or more if the events need them.

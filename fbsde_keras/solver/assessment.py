@@ -8,7 +8,7 @@ import numpy as np
 from fbsde_keras.errors import Array
 from fbsde_keras.estimate import surface
 from fbsde_keras.estimate.audit import Audit, audit
-from fbsde_keras.estimate.duality import Dual, Gap
+from fbsde_keras.estimate.duality import Dual
 from fbsde_keras.estimate.estimator import AIM, FINEST_BASE, ROUNDING, STEP_SHARE, Estimator
 from fbsde_keras.estimate.ladder import FINE, MIDDLE, VALUE, Z95, Ladder, Mapper, Sample
 from fbsde_keras.estimate.sampling import ValueSampler
@@ -155,15 +155,14 @@ class Assessor:
     def _bound(self, y0: Estimator) -> None:
         """Gives the estimate its `gap`, which may take half as much work as its own paths."""
         self.report("bounding the value of exercise")
-        # The ladder gives 2 fine - middle. At every moment the gap differs from grid to grid, so
-        # each side of it can count twice, and it holds only for the grids that it was measured on.
-        grid, factor = y0.ladder.grids[-1], 1 + self._is_american
+        # At every moment, the rule suits some grids better than others, and the ladder's step bias
+        # shows by how much. The gap holds only for the grid that it was measured on.
         if self._is_american:
             y0.finest_base = y0.ladder.base
+        grid = y0.ladder.grids[-1]
         most_paths = y0.most_paths * y0.ladder.steps_per_path / (2 * grid.steps)
-        harmless = HARMLESS_GAP * y0.tolerance / factor
-        found = Dual(self.sampler, grid).measure(harmless, most_paths, self.mapper)
-        y0.gap = Gap(factor * found.below, factor * found.above, found.monotone)
+        harmless = HARMLESS_GAP * y0.tolerance
+        y0.gap = Dual(self.sampler, grid).measure(harmless, most_paths, self.mapper)
 
     def _estimator(
         self, sample: Sample, batch: int, first_path: int, base: int, spread: Array

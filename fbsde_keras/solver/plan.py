@@ -76,13 +76,13 @@ class Plan:
         usual = plain if near else STEP_UNIT * math.ceil(usual / STEP_UNIT)
         schedule, events = equation.problem.schedule, len(survey.timeline.events)
         if events:  # Each period gets its share, which makes steps of about one length.
-            usual = survey.timeline.steps_for(plain)
+            usual = survey.timeline.training_steps(plain)
         wanted = max(usual, min(MOST_FOR_STIFFNESS, STABILITY_MARGIN * stable), stable)
         steps = settings.steps or min(FINEST_TRAINING + events, wanted)
         steps = survey.timeline.grid(steps).steps
 
-        exercised = schedule and schedule.has(*EXERCISE)
-        if equation.over_region or (equation.boundaries and equation.d > 1) or exercised:
+        ends_early = schedule and schedule.has(EXIT, *EXERCISE)
+        if equation.over_region or (equation.boundaries and equation.d > 1) or ends_early:
             length = REGION_ROUND
         else:
             demanding = feedback or matrix or marked or survey.tails or equation.boundaries

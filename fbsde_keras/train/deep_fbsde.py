@@ -20,9 +20,9 @@ from fbsde_keras.serving.export import export
 from fbsde_keras.simulate import jumps
 from fbsde_keras.simulate.euler import Scheme
 from fbsde_keras.simulate.grid import MOST_STEPS
-from fbsde_keras.simulate.noise import TRAINING
+from fbsde_keras.simulate.noise import BRIDGE, TRAINING, Noise
 from fbsde_keras.train import batches, losses
-from fbsde_keras.train.flows import last_steps
+from fbsde_keras.train.flows import latest_times
 from fbsde_keras.train.loop import Loop
 from fbsde_keras.train.memory import check_memory
 from fbsde_keras.train.survey import Survey, formulate, survey_of
@@ -103,15 +103,16 @@ class DeepFBSDE(keras.Model):
         """Sets the number of steps. Tied blocks work on any grid."""
         self.grid = self.timeline.grid(steps)
         self.steps = steps = self.grid.steps
+        self._room = Data(self.grid.room(self.timeline.fixed), self.dtype)
         if self.equation.contract:
-            self.policy.set_scales(last_step=last_steps(self.equation, self.grid))
+            self.policy.set_scales(latest=latest_times(self.equation, self.grid, self._room.array))
         first_step = self.timeline.elapsed(self.grid.nodes[1]) if self.policy.clock else 1 / steps
         self.policy.set_scales(first_step=np.array(1 if self.equation.over_region else first_step))
 
     @property
     def data(self) -> list[Data]:
         """The numbers that a compiled training step takes as arguments."""
-        return [*self.policy.data, self.grid.data, self._seed]
+        return [*self.policy.data, self.grid.data, self._room, self._seed]
 
     @property
     def y0(self) -> Tensor:
@@ -142,7 +143,7 @@ class DeepFBSDE(keras.Model):
 
         A batch that isn't finite gives zero gradients, so that it can't spoil the weights.
         """
-        outcome = self._outcome(self._scheme(paths))
+        outcome = self._outcome(self._scheme(paths, training=True))
         with tf.GradientTape() as tape:
             objective, mismatch, fault = outcome()
         weights = [weight.value for weight in self.trainable_weights]
@@ -289,12 +290,15 @@ class DeepFBSDE(keras.Model):
             "and call its load_weights with this file."
         )
 
-    def _scheme(self, paths: Tensor) -> Scheme:
-        paths = tf.cast(paths, tf.int64)
+    def _scheme(self, paths: Tensor, training: bool = False) -> Scheme:
+        paths, steps, seed = tf.cast(paths, tf.int64), self.grid.fixed(), self._seed.tensor
         paths = tf.where(paths <= batches.FILLER, batches.FILLER - paths, paths)
-        return Scheme(
-            self.equation, self._seed.tensor, paths, self.grid.fixed(), self.policy.proposal
-        )
+        if training and self.equation.contract:
+            # Y leaps from period to period, so blocks that saw only a few times in each could do
+            # anything between those. Each batch has its own.
+            place = Noise(seed, paths[:1], self.dtype).uniform(BRIDGE, MOST_STEPS, 3)[0, 0]
+            steps = steps.shifted(self._room.tensor, place)
+        return Scheme(self.equation, seed, paths, steps, self.policy.proposal)
 
     def _outcome(self, scheme: Scheme) -> Any:
         if self.layout == "article":

@@ -74,11 +74,11 @@ def mean_effects(equation: Equation, end: End, flows: Flows, grid: Grid) -> tupl
     return by_date(passages.x - passages.arrival.x), paid_so_far[-1] - paid_so_far
 
 
-def last_steps(equation: Equation, grid: Grid) -> Array:
-    """`Scales.last_step`."""
+def latest_times(equation: Equation, grid: Grid, room: Array) -> Array:
+    """`Scales.latest`, for nodes that have this `Grid.room`."""
     assert equation.contract is not None
-    nodes = np.searchsorted(grid.nodes, equation.contract.schedule.dates[1:])
-    return np.append(np.diff(grid.nodes)[nodes - 1], 0)
+    ends = np.searchsorted(grid.nodes, equation.contract.schedule.dates[1:])
+    return (grid.nodes + room[:, 1])[np.append(ends, ends[-1]) - 1]
 
 
 def stand_ins(running: Array) -> Array:

@@ -91,7 +91,7 @@ def stepwise(
         if explores or (policy.tails and increments.jumps):
             # The tilt is no evidence about Z, so only the rest of dW may carry a gradient.
             surprise = (
-                increments._replace(brownian=increments.brownian - tilt * dt)
+                increments._replace(brownian=increments.brownian - tilt * increments.duration(dt))
                 if explores
                 else increments
             )

@@ -20,7 +20,7 @@ from fbsde_keras.simulate.grid import MOST_STEPS, Grid
 from fbsde_keras.simulate.noise import PILOT
 from fbsde_keras.simulate.rollout import End, trace_paths
 from fbsde_keras.simulate.timeline import Timeline
-from fbsde_keras.train.flows import Flows, flows_of, last_steps, mean_effects, periods_of, stand_ins
+from fbsde_keras.train.flows import Flows, flows_of, mean_effects, periods_of, stand_ins
 
 COARSEST, FINEST = 8, 256  # Steps. The pilot runs eagerly, at a few milliseconds for each.
 STIFFNESS_TIMES = 64  # Spread in business time, so a short stiff spell gets its share.
@@ -190,7 +190,8 @@ def _scales(
     visited, last, y, dated = point.x, end.x, flows.y, {}
     if equation.contract:
         moved, to_come = mean_effects(equation, end, flows, grid)
-        dated = {"moved": moved, "to_come": to_come, "last_step": last_steps(equation, grid)}
+        dates = equation.contract.schedule.dates
+        dated = {"moved": moved, "to_come": to_come, "latest": np.append(dates[1:], dates[-1])}
         rows, periods = stand_ins(flows.running), periods_of(equation, grid)
         visited = tf.gather(visited, rows)
         last = tf.where(end.passage.arrival.running, last, visited[-len(last) :])

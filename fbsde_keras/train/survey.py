@@ -7,7 +7,7 @@ from fbsde_keras import runtime
 from fbsde_keras.formulation.control import ControlFormulation
 from fbsde_keras.formulation.plain import Formulation
 from fbsde_keras.networks.envelope import Tails
-from fbsde_keras.networks.policy import follows_extremes
+from fbsde_keras.networks.extremes import follows_extremes
 from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.adjoint import Adjoint
 from fbsde_keras.problem.captured import Captured, capture_problem
