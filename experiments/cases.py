@@ -145,7 +145,6 @@ CONTRACTS = dict(
         case("reverse_convertible"),
     ]
 )
-LIBRARY |= CONTRACTS
 
 # Fixed before their first run, and never used to tune the solver.
 VARIANTS = dict(

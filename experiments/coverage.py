@@ -1,15 +1,27 @@
 """How often the error bar holds on problems that are drawn at random."""
 
 import time
+from collections.abc import Callable
 from multiprocessing.pool import Pool
 from typing import NamedTuple
 
 import numpy as np
 
 import fbsde_keras as fk
-from experiments import families, pages
+from experiments import contracts, families, pages
 
 LEAST_CONVERGED, LEAST_INSIDE, FARTHEST = 0.95, 0.93, 3.0
+FAMILIES = families.FAMILIES + contracts.FAMILIES
+TOLERANCES = (1e-3, 3e-3, 1e-2)
+# These take minutes at a tighter tolerance.
+SLOW: dict[Callable, float] = {families.far_tail: 1e-2, families.jump_premium: 5e-3}
+
+
+def draw(family: int, index: int, seed: int) -> tuple[fk.FBSDE, float]:
+    """A problem and its rtol."""
+    random, make = np.random.default_rng([seed, family, index]), FAMILIES[family]
+    rtol = SLOW.get(make) or float(random.choice(TOLERANCES))
+    return make(random, families.log_uniform(random, 1e-6, 1e9)), rtol
 
 
 class Outcome(NamedTuple):
@@ -20,16 +32,18 @@ class Outcome(NamedTuple):
 
 
 def measure(job: tuple[int, int, int]) -> Outcome:
-    (problem, rtol), start = families.draw(*job), time.perf_counter()
+    (problem, rtol), start = draw(*job), time.perf_counter()
     bars, remark = [], ""
     try:
         solution = fk.solve(problem, rtol, seed=job[2] + job[1], progress=False)
-        off = np.abs(solution.y0 - problem.reference.y0) / solution.y0_error
+        exact = problem.reference  # Its own error is no fault of the bar.
+        miss = np.abs(solution.y0 - exact.y0) - exact.accuracy * np.abs(exact.y0)
+        off = np.maximum(miss, 0) / solution.y0_error
         bars = off.tolist() * solution.converged
         remark = " ".join([f"{off.max():.2f} bars off", *solution.limits])
     except (fk.DivergenceError, ValueError) as error:
         remark = repr(error)
-    seconds, name = time.perf_counter() - start, families.FAMILIES[job[0]].__name__
+    seconds, name = time.perf_counter() - start, FAMILIES[job[0]].__name__
     print(f"{name} {job[1]}, rtol {rtol:g}, {seconds:.0f} s: {remark}", flush=True)
     return Outcome(bars, seconds)
 
@@ -40,7 +54,7 @@ def report(pool: Pool, chosen: list[int], draws: int, seed: int) -> tuple[str, l
     # Neighbouring jobs have the same form, and so share their compiled programs.
     outcomes = pool.map(measure, jobs, chunksize=max(1, draws // 2))
     groups = {
-        f"`{families.FAMILIES[family].__name__}`": outcomes[place * draws : (place + 1) * draws]
+        f"`{FAMILIES[family].__name__}`": outcomes[place * draws : (place + 1) * draws]
         for place, family in enumerate(chosen)
     }
     rows = []

@@ -31,5 +31,6 @@ def relative_l2(learned: np.ndarray, exact: np.ndarray) -> float:
 
 
 def worst_relative(values: np.ndarray, exact: np.ndarray) -> float:
-    """The largest relative error among the components that are not zero."""
-    return float(np.max(np.abs(values - exact)[exact != 0] / np.abs(exact[exact != 0])))
+    """The largest relative error among the components that are not zero; else the absolute one."""
+    misses, sized = np.abs(values - exact), exact != 0
+    return float(np.max(misses[sized] / np.abs(exact[sized]) if sized.any() else misses))

@@ -239,13 +239,3 @@ FAMILIES: list[Callable[[Random, float], fk.FBSDE]] = [
     regimes,
     contagion,
 ]
-TOLERANCES = (1e-3, 3e-3, 1e-2)
-# These take minutes at a tighter tolerance.
-SLOW: dict[Callable, float] = {far_tail: 1e-2, jump_premium: 5e-3}
-
-
-def draw(family: int, index: int, seed: int) -> tuple[fk.FBSDE, float]:
-    """A problem and its rtol."""
-    random, make = np.random.default_rng([seed, family, index]), FAMILIES[family]
-    rtol = SLOW.get(make) or float(random.choice(TOLERANCES))
-    return make(random, log_uniform(random, 1e-6, 1e9)), rtol

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import time
+from collections.abc import Callable
 from multiprocessing.pool import Pool
 from typing import Any
 
@@ -12,14 +13,16 @@ import numpy as np
 from absl import app, flags
 
 import fbsde_keras as fk
-from experiments import cases, coverage, curves, errors, families, pages
+from experiments import cases, contracts, coverage, curves, errors, families, pages
 
-CASES = cases.LIBRARY | cases.VARIANTS
+CASES = cases.LIBRARY | cases.VARIANTS | cases.CONTRACTS
 SEEDS = flags.DEFINE_list("seeds", "101,102,103", "Seeds for the library; variants take the first.")
 ONLY = flags.DEFINE_string(
     "only", None, "Solves the cases that match this pattern, and writes nothing."
 )
-PARTS = flags.DEFINE_list("parts", "library,random", "Which of the two tables to make.")
+PARTS = flags.DEFINE_list(
+    "parts", "library,random,contracts,random_contracts", "Which tables to make."
+)
 DRAW_SEED = flags.DEFINE_integer("draw_seed", 1, "Fixes the random problems.")
 DRAWS = flags.DEFINE_integer("draws", 16, "Random problems from each family.")
 KNOTS, KNOTS_INSIDE = 40, 36  # A 95% interval holds in fewer for one set of dates in twenty.
@@ -99,16 +102,14 @@ def broken_promises(runs: list[dict[str, Any]], covered: float) -> list[str]:
     return broken
 
 
-def library(pool: Pool) -> tuple[str, list[str]]:
+def fixed_cases(pool: Pool, chosen: dict[str, cases.Case]) -> tuple[str, list[str]]:
     """The table, and the promises that it breaks."""
     seeds = [int(seed) for seed in SEEDS.value]
-    names = [name for name in CASES if re.search(ONLY.value or "", name)]
+    names = [name for name in chosen if re.search(ONLY.value or "", name)]
     jobs = [
-        (name, seed) for name in names for seed in (seeds if name in cases.LIBRARY else seeds[:1])
+        (name, seed) for name in names for seed in seeds[: 1 if name in cases.VARIANTS else None]
     ]
     runs = pool.map(measure, jobs, chunksize=1)
-    draws = range(KNOTS if re.search(ONLY.value or "", "moved knot") else 0)
-    knots = np.array(pool.map(moved_knot, [(draw, seeds[0]) for draw in draws]))
     header = [
         "Problem",
         "rtol",
@@ -122,12 +123,9 @@ def library(pool: Pool) -> tuple[str, list[str]]:
         "Seconds",
     ]
     rows = {name: summarise(name, [run for run in runs if run["name"] == name]) for name in names}
-    divider = ["**Variants**"] + [""] * (len(header) - 1)
-    ordered = (
-        [rows[n] for n in names if n in cases.LIBRARY]
-        + [divider]
-        + [rows[n] for n in names if n in cases.VARIANTS]
-    )
+    variants = [rows.pop(name) for name in names if name in cases.VARIANTS]
+    divider = [["**Variants**"] + [""] * (len(header) - 1)] * bool(variants)
+    ordered = [*rows.values(), *divider, *variants]
     # A run counts once, as the share of its components that lie inside their bars.
     covered = float(np.mean([np.mean(np.array(run["bars off"]) <= 1) for run in runs]))
     farthest = max((max(run["bars off"]) for run in runs), default=0)
@@ -135,7 +133,13 @@ def library(pool: Pool) -> tuple[str, list[str]]:
         f"{pages.table(header, ordered)}\n\nOver these {len(runs)} runs the true Y0 was inside the "
         f"error bar in {covered:.0%}, and never more than {farthest:.1f} bars away."
     )
-    broken = broken_promises(runs, covered)
+    return text, broken_promises(runs, covered)
+
+
+def library(pool: Pool) -> tuple[str, list[str]]:
+    text, broken = fixed_cases(pool, cases.LIBRARY | cases.VARIANTS)
+    draws = range(KNOTS if re.search(ONLY.value or "", "moved knot") else 0)
+    knots = np.array(pool.map(moved_knot, [(draw, int(SEEDS.value[0])) for draw in draws]))
     if len(knots):
         text += (
             f"\n\nFor {KNOTS} calls whose volatility steps on a random date, it was inside in "
@@ -146,17 +150,22 @@ def library(pool: Pool) -> tuple[str, list[str]]:
     return text, broken
 
 
-def random(pool: Pool) -> tuple[str, list[str]]:
-    names = enumerate(family.__name__ for family in families.FAMILIES)
-    chosen = [index for index, name in names if re.search(ONLY.value or "", name)]
+def random(pool: Pool, among: list[Any]) -> tuple[str, list[str]]:
+    chosen = [coverage.FAMILIES.index(f) for f in among if re.search(ONLY.value or "", f.__name__)]
     return coverage.report(pool, chosen, DRAWS.value, DRAW_SEED.value) if chosen else ("", [])
 
 
 def main(_: list[str]) -> None:
     broken = []
+    parts: dict[str, Callable[[Pool], tuple[str, list[str]]]] = {
+        "library": library,
+        "random": lambda pool: random(pool, families.FAMILIES),
+        "contracts": lambda pool: fixed_cases(pool, cases.CONTRACTS),
+        "random_contracts": lambda pool: random(pool, contracts.FAMILIES),
+    }
     with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count() or 1)) as pool:
         for part in PARTS.value:
-            text, failures = {"library": library, "random": random}[part](pool)
+            text, failures = parts[part](pool)
             broken += failures
             print(text)
             if ONLY.value is None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,9 @@ from fbsde_keras.errors import Array
 from fbsde_keras.runtime import Tensor, muted
 
 PROGRAMS_KEPT = 8  # A solve takes two or three, and each holds about 30 MB.
+# A session spends 40 microseconds of Python on each array that it is fed, so arrays up to this size
+# travel together.
+MOST_PACKED = 2**13
 
 
 @functools.cache
@@ -173,6 +177,7 @@ class _HostProgram:
         with muted():
             self._session = tf.compat.v1.Session(graph=self._graph, config=config)
         # Runs that overlap in time can't share variables, so each takes a call that is idle.
+        self._packs = _packs(source.arguments)
         self._names, self._lock = map(str, itertools.count()), threading.Lock()
         self._idle = [self._new_call()]
 
@@ -183,7 +188,13 @@ class _HostProgram:
             call = self._idle[-1] if self._idle else self._new_call()
             if call.updated and self._idle:
                 self._idle.pop()
-        values = (v.numpy() if tf.is_tensor(v) else v for v in arguments)
+        arrays = [v.numpy() if tf.is_tensor(v) else v for v in arguments]
+        values = (
+            np.concatenate([arrays[i] for i in pack], None)
+            if len(pack) > 1
+            else np.ravel(arrays[pack[0]])
+            for pack in self._packs
+        )
         outputs, updated = self._session.run(
             (call.outputs, call.updated), dict(zip(call.feeds, values, strict=True))
         )
@@ -196,7 +207,12 @@ class _HostProgram:
     def _new_call(self) -> _Call:
         source = self._source
         with self._graph.as_default():
-            feeds = [tf.compat.v1.placeholder(v.dtype, v.shape) for v in source.arguments]
+            packed, feeds = [], list(source.arguments)
+            for pack in self._packs:
+                sizes = [math.prod(feeds[i].shape) for i in pack]
+                packed.append(tf.compat.v1.placeholder(feeds[pack[0]].dtype, [sum(sizes)]))
+                for i, part in zip(pack, tf.split(packed[-1], sizes), strict=True):
+                    feeds[i] = tf.reshape(part, feeds[i].shape)
             handles = {
                 position: _new_variable(feeds[position], next(self._names))
                 for position, value in enumerate(source.arguments)
@@ -208,12 +224,21 @@ class _HostProgram:
                     position: tf.raw_ops.ReadVariableOp(resource=h, dtype=feeds[position].dtype)
                     for position, h in handles.items()
                 }
-        return _Call(feeds, outputs, updated)
+        return _Call(packed, outputs, updated)
 
 
 @functools.lru_cache(PROGRAMS_KEPT)
 def _shared(source: _Source) -> _DeviceProgram | _HostProgram:
     return _DeviceProgram(source) if source.on_gpu else _HostProgram(source)
+
+
+def _packs(arguments: Sequence[Tensor]) -> list[list[int]]:
+    """Their positions, with the small ones of each type together."""
+    packs: dict[Any, list[int]] = {}
+    for position, value in enumerate(arguments):
+        small = math.prod(value.shape) <= MOST_PACKED
+        packs.setdefault(value.dtype.name if small else position, []).append(position)
+    return list(packs.values())
 
 
 def _new_variable(value: Tensor, name: str) -> Tensor:

@@ -63,4 +63,6 @@ def test_square_root_models_where_they_meet_others():
 
 
 def test_validation_covers_the_whole_library():
-    assert set(problems.__all__) - {name.split()[0] for name in cases.LIBRARY} == {"xva"}
+    assert set(problems.__all__) - {
+        name.split()[0] for name in cases.LIBRARY | cases.CONTRACTS
+    } == {"xva"}

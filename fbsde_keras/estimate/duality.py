@@ -28,6 +28,7 @@ FEWEST_OUTER = 1024  # Most paths show no gap at all, so fewer could miss it.
 # much off it.
 WORTH_DOUBLING = 0.12
 PRECISION = 0.3  # Of the gap. Outer paths are added until its own 95% bar is under this.
+HOPELESS = 3.0  # Times a harmless gap. A wider one needs more training, whatever its own bar.
 
 
 class Gap(NamedTuple):
@@ -93,7 +94,9 @@ class Dual:
         self._contract = contract = sampler.equation.contract
         schedule, nodes = contract.schedule, np.arange(grid.steps + 1)
         if not schedule.is_american:
-            places = [event.dates for event in schedule.events if event.kind in EXERCISE]
+            places = [
+                e.dates for e in schedule.events if e.kind in EXERCISE and e.dates is not None
+            ]
             nodes = np.searchsorted(grid.nodes, schedule.dates[np.concatenate(places)])
         self.spans = list(itertools.pairwise(np.union1d(nodes, [0, grid.steps]).tolist()))
         self._paths = itertools.count(DUAL, sampler.batch)
@@ -131,7 +134,7 @@ class Dual:
                 return gap
             if (width < (1 - WORTH_DOUBLING) * with_half)[wide].any():
                 inner, with_half = 2 * inner, width
-            elif (noise.sum(0) > PRECISION * width)[wide].any():
+            elif ((noise.sum(0) > PRECISION * width) & (width < HOPELESS * harmless))[wide].any():
                 batches, with_half = batches + [_Outer(self) for _ in batches], 0 * width
             else:
                 return gap

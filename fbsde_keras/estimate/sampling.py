@@ -122,7 +122,9 @@ class ValueSampler:
         self._weighted = self._grows or bool(policy.tails or equation.contract)
         # Otherwise the value block cancels from the sum of the misses.
         self.reads_value = self._weighted or bool(equation.forward_reads & equation.reads)
-        only_hedge = equation.reads <= {"y"} and not (equation.forward_reads or equation.contract)
+        events = equation.contract.events if equation.contract else ()
+        decides = any(event.kind in EXERCISE or "y" in event.value.reads for event in events)
+        only_hedge = equation.reads <= {"y"} and not (equation.forward_reads or decides)
         self.shrinks = bool(policy.tails) and only_hedge
         self.program = Compiled(self._simulate, policy.data, policy.weights)
 
@@ -138,7 +140,7 @@ class ValueSampler:
         """Runs one batch. `arguments` says what it takes, and `Compiled` what `instead` is."""
         *values, stop, fault = self.program(*self.arguments(*job, **options), instead=instead)
         jumps.check(fault)
-        return Batch(*(value.astype(float) for value in values), stop)
+        return Batch._make([*(value.astype(float) for value in values), stop])
 
     def arguments(
         self,

@@ -20,7 +20,7 @@ LEAST_TIME = 1e-6  # Of the horizon.
 
 
 class Gate(NamedTuple):
-    """A value [B, n] that Y is drawn to, and how strongly: `weight` (`prior` + a learned factor)."""
+    """A value [B, n] that Y is drawn to, by `weight` times (`prior` + a learned factor)."""
 
     target: Tensor
     weight: Tensor

@@ -111,8 +111,8 @@ class Policy(Functions):
 
     @property
     def design(self) -> Design:
-        parts = (each is not None for each in (self.extremes, self.clock, self.fade))
-        return Design(self.width, self.knots, *parts, self.tails)
+        extremes, clocked, faded = (v is not None for v in (self.extremes, self.clock, self.fade))
+        return Design(self.width, self.knots, extremes, clocked, faded, self.tails)
 
     @property
     def scales(self) -> Scales:
@@ -288,7 +288,7 @@ class Policy(Functions):
             parts.append(
                 scaled(tf.matmul(centred, scales.slope, transpose_b=True), scales.index_std, 1)
             )
-        extreme_slopes = []
+        extreme_slopes: list[Tensor] = []
         if self.extremes:
             extremes, extreme_slopes = self.extremes.read(x, left, scales)
             parts += extremes

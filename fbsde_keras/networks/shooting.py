@@ -23,7 +23,7 @@ class Shot(NamedTuple):
 def shoot(
     policy: Functions, scheme: Scheme, keep: Callable[[Point], Any], y0: Tensor, x0: Tensor = None
 ) -> End:
-    """From `y0` [1, n]. The end's state is a `Shot`, and its records are `keep` of each node's point.
+    """From `y0` [1, n]. The end's state is a `Shot`, and it records `keep` of each node's point.
 
     Once a contract has ended, X and Y stay as they were, and Z and R are zero.
     """

@@ -9,15 +9,6 @@ from fbsde_keras.problems.coupled import (
     long_horizon,
 )
 from fbsde_keras.problems.dated import asian_call, autocall, barrier_call, kou_barrier, swap
-from fbsde_keras.problems.exercise import (
-    american_call,
-    american_put,
-    bermudan_put,
-    heston_american_put,
-    max_call,
-    reverse_convertible,
-    swing,
-)
 from fbsde_keras.problems.diffusions import (
     allen_cahn,
     burgers,
@@ -26,6 +17,15 @@ from fbsde_keras.problems.diffusions import (
     hjb,
     quadratic_gradient,
     reaction_diffusion,
+)
+from fbsde_keras.problems.exercise import (
+    american_call,
+    american_put,
+    bermudan_put,
+    heston_american_put,
+    max_call,
+    reverse_convertible,
+    swing,
 )
 from fbsde_keras.problems.jumps import (
     cgmy_call,

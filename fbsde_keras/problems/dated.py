@@ -33,7 +33,7 @@ def asian_call(
     jump_mean: float = -0.1,
     jump_std: float = 0.15,
 ) -> FBSDE:
-    """A call on the geometric mean of its fixings. X is the asset and the logarithm of that mean."""
+    """A call on the geometric mean of its fixings. X is the asset and that mean's logarithm."""
     market, fixings = Market(interest, vol, rate, jump_mean, jump_std), whole("fixings", fixings)
     dates, dynamics = evenly(fixings, horizon), market.dynamics(ASSET_ONLY)
     dynamics["diffusion"] = lambda s: (vol * s.x * ASSET_ONLY)[..., None]

@@ -231,5 +231,5 @@ def _american(
         )
         return known(problem, lambda: max(0, gains.max()))
     coarse, fine = lattice(AMERICAN_DATES), lattice(2 * AMERICAN_DATES)
-    fields = fine.fields | {"y": lambda t, x: 2 * fine.y(t, x) - coarse.y(t, x)}
+    fields: dict[str, Any] = fine.fields | {"y": lambda t, x: 2 * fine.y(t, x) - coarse.y(t, x)}
     return known(problem, **fields, accuracy=AMERICAN_ACCURACY)

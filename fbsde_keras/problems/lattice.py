@@ -116,7 +116,7 @@ class Lattice:
         return {"y": self.y, "z": self.z, "r": self.r if self.market.rate else None}
 
     def _values(self, t: float) -> Array:
-        following = min(np.searchsorted(self._ends, t), len(self._ends) - 1)
+        following = min(int(np.searchsorted(self._ends, t)), len(self._ends) - 1)
         return self._back(self._before[following], max(self._ends[following] - t, 0))
 
     def _back(self, values: Array, time: float) -> Array:

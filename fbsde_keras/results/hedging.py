@@ -21,7 +21,7 @@ from fbsde_keras.simulate.rollout import Choice, Step, rollout
 
 
 class Backtest(NamedTuple):
-    """Wealth less the payoff when the contract ends, [paths, n], under three ways to trade the same paths."""
+    """Wealth less the payoff at the end, [paths, n], under three ways to trade the same paths."""
 
     hedge: Array
     delta: Array

@@ -93,7 +93,7 @@ def simulate(endpoints: Endpoints, paths: int, seed: int, x0: Array) -> Paths:
         return endpoints.compiled_simulate(numbers, seed, x0.astype(equation.dtype))
 
     found = gather(run, paths, seed, endpoints.chunk, floats, equation.dtype)
-    return Paths(endpoints.grid.nodes, **{"u": None} | found)
+    return Paths(endpoints.grid.nodes, u=found.pop("u", None), **found)
 
 
 def exposure(endpoints: Endpoints, paths: int, seed: int, quantiles: Any, x0: Array) -> Exposure:

@@ -47,7 +47,7 @@ class _Touch(NamedTuple):
 def cross_barriers(
     equation: Equation, move: Move, arrival: Arrival
 ) -> tuple[Arrival, Tensor, Tensor]:
-    """The arrival with its crossings; the part of the step that each path ran; and dW until then."""
+    """The arrival with its crossings; the part of the step that each path ran; and its dW."""
     assert equation.contract is not None
     schedule, landed = equation.contract.schedule, arrival.x
     share, brownian = tf.ones_like(arrival.t), move.brownian

@@ -191,7 +191,7 @@ class Scheme:
             evidence = self._mixture.weighed(evidence, gain)
             change = evidence.log_weight - position.evidence.log_weight
             increments = increments._replace(log_ratio=change)
-        after = Position(x, tuple(clocks), fault, evidence)
+        reached = Position(x, tuple(clocks), fault, evidence)
         if equation.contract:
             uniforms = self.noise.uniform(BRIDGE, moment.index, 3)
             move = Move(point, moment.t, dt, brownian, diffused, uniforms)
@@ -199,8 +199,8 @@ class Scheme:
             arrival, share, brownian = cross_barriers(equation, move, arrival)
             share *= tf.cast(arrival.running, share.dtype)
             increments = increments._replace(brownian=brownian, share=share)
-            return after._replace(x=arrival.x, arrival=arrival), increments
-        return after, increments
+            return reached._replace(x=arrival.x, arrival=arrival), increments
+        return reached, increments
 
     def first_arrival(self, x: Tensor, index: Tensor, settled: Tensor) -> Arrival:
         """At a node. No event is due on paths that are `settled`, nor at any node but the first."""

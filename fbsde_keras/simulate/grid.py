@@ -36,7 +36,7 @@ class Steps(NamedTuple):
     draws: Tensor
 
     def shifted(self, room: Tensor, place: Tensor) -> "Steps":
-        """With the nodes moved through their `Grid.room`, all the same way. `place` is in (0, 1)."""
+        """With the nodes moved through their `Grid.room`, all to one `place` in (0, 1)."""
         shifts = (2 * place - 1) * tf.where(place < 0.5, room[:, 0], room[:, 1])
         start, length, last, _, end = tf.unstack(self.table, axis=1)
         length += shifts[1:] - shifts[:-1]

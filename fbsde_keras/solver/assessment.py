@@ -20,7 +20,7 @@ from fbsde_keras.runtime import finite
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.noise import ESTIMATE, SCORE
 from fbsde_keras.solver.answer import Verdict
-from fbsde_keras.solver.decisions import SMALL_BIAS, Findings, Progress
+from fbsde_keras.solver.decisions import SMALL_BIAS, TOLERABLE_BIAS, Findings, Progress
 from fbsde_keras.solver.settings import Settings
 from fbsde_keras.train.deep_fbsde import DeepFBSDE
 
@@ -92,7 +92,10 @@ class Assessor:
         means, variances = y0.ladder.means, y0.ladder.variances
         # Bias far below what the budget of paths can resolve is not worth training away.
         resolved = np.maximum(y0.tolerance, Z95 * np.sqrt(variances[VALUE] / y0.most_paths))
-        bias = np.divide(y0.learned, resolved, out=0 * resolved, where=resolved > 0).max()
+        # A gap is a bound, and no guess, so it may take a larger share than a bias.
+        learned = y0.bias + y0.gap.width / 2 * (SMALL_BIAS / TOLERABLE_BIAS)
+        noise_room = y0.tolerance - np.minimum(y0.gap.width / 2, TOLERABLE_BIAS * y0.tolerance)
+        bias = np.divide(learned, resolved, out=0 * resolved, where=resolved > 0).max()
         # The bias of the training grid, from the first-order bias that the ladder shows.
         gap = np.abs(means[MIDDLE] - means[FINE]) * 4 * y0.ladder.base / self.model.steps
         visible = gap > np.maximum(audited.y_error, 3 * y0.ladder.value_noise)
@@ -107,7 +110,7 @@ class Assessor:
         # A sample's Jacobian takes a pass for each row of Z, and samples run on two cores.
         passes = 1 + equation.rows.stored * bool(equation.reads)
         return Findings(
-            Progress(float(bias), float(y0.paths_needed(AIM * y0.tolerance))),
+            Progress(float(bias), float(y0.paths_needed(AIM * noise_room))),
             failed=bool(assessment.failures),
             most_paths=y0.most_paths,
             path_cost=y0.ladder.steps_per_path * passes / 2,

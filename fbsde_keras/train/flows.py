@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras.errors import Array
-from fbsde_keras.problem.contract import NO_EVENT
 from fbsde_keras.problem.equation import Equation
+from fbsde_keras.problem.schedule import RESET
 from fbsde_keras.problem.state import Point
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.rollout import End
@@ -39,13 +39,13 @@ def flows_of(equation: Equation, point: Point, end: End, grid: Grid) -> Flows:
     by_step = tf.nest.map_structure(lambda v: np.reshape(v, (steps, -1, v.shape[1])), passages)
     gains *= np.reshape(end.records.increments.share, (steps, -1, 1))
     y, value = np.empty_like(gains), end.payoff.numpy()
+    stages = [stage for k, stage in by_step.stages.items() if contract.events[k].kind != RESET]
+    busy = np.any([np.zeros(steps), *(stage.applies.any((1, 2)) for stage in stages)], 0)
     for step in reversed(range(steps)):
         y[step] = value = value + gains[step]
-        here = tf.nest.map_structure(lambda v, step=step: v[step], by_step)
-        crossed = (here.arrival.crossed != NO_EVENT).any()
-        if crossed or contract.schedule.due.array[here.arrival.row].any():
-            after = tf.constant(value, equation.dtype)
-            value = contract.before(tf.nest.map_structure(tf.constant, here), after).numpy()
+        if busy[step]:
+            here = tf.nest.map_structure(lambda v, step=step: tf.constant(v[step]), by_step)
+            value = contract.before(here, tf.constant(value, equation.dtype)).numpy()
     return Flows(y, value, by_step.running[..., 0])
 
 

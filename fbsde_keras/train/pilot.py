@@ -8,6 +8,7 @@ import tensorflow as tf
 from scipy import interpolate
 
 from fbsde_keras import runtime
+from fbsde_keras.data import standing_for
 from fbsde_keras.errors import Array, DivergenceError
 from fbsde_keras.formulation.plain import Formulation
 from fbsde_keras.networks.scales import Scales
@@ -23,6 +24,7 @@ from fbsde_keras.simulate.timeline import Timeline
 from fbsde_keras.train.flows import Flows, flows_of, mean_effects, periods_of, stand_ins
 
 COARSEST, FINEST = 8, 256  # Steps. The pilot runs eagerly, at a few milliseconds for each.
+MOST_EAGER = 32  # Steps. For more, as with daily dates, tracing a graph is quicker.
 STIFFNESS_TIMES = 64  # Spread in business time, so a short stiff spell gets its share.
 MOST_PATHS, FEWEST_PATHS = 1024, 32  # Scales are needed only to within a factor of two.
 MOST_NUMBERS = 2**22  # Over all its steps and paths.
@@ -124,7 +126,7 @@ def _pilot(
     found = None
     for turn in range(CHAIN if "y" in equation.reads else 1):
         if turn == 0 or ("y" in equation.forward_reads and trend.any()):
-            end = trace_paths(scheme, lambda now, x: guess(now, x, equation.forward_reads))
+            end = run_paths(scheme, lambda now, x: guess(now, x, equation.forward_reads))
             jumps.check(end.fault)
         reads = equation.driver_reads | equation.forward_reads
         point = guess(moments, end.records.x, reads)
@@ -152,6 +154,20 @@ def _pilot(
             # Training copes with units that are up to four times too small.
             return latest if (latest.scales.y_std > 4 * found.scales.y_std).any() else found
     return found
+
+
+def run_paths(scheme: Scheme, look: Callable[[Moment, Tensor], Point]) -> End:
+    """`trace_paths`, at once. Nothing is compiled for so few paths."""
+    if scheme.steps <= MOST_EAGER:
+        return trace_paths(scheme, look)
+    data = scheme.equation.data
+
+    def run(arguments: list[Tensor]) -> End:
+        with standing_for(data, arguments):
+            return trace_paths(scheme, look)
+
+    numbers = [each.tensor for each in data]
+    return tf.function(run, autograph=False).get_concrete_function(numbers)(numbers)
 
 
 def guessed_point(
@@ -188,7 +204,7 @@ def _scales(
 ) -> Scales:
     """From the paths, each step's business time, and the sources' mean rates."""
     visited, last, y, dated = point.x, end.x, flows.y, {}
-    if equation.contract:
+    if equation.contract and end.passage:
         moved, to_come = mean_effects(equation, end, flows, grid)
         dates = equation.contract.schedule.dates
         dated = {"moved": moved, "to_come": to_come, "latest": np.append(dates[1:], dates[-1])}

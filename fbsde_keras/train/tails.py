@@ -19,11 +19,10 @@ from fbsde_keras.simulate.euler import Scheme
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.noise import SCOUT
 from fbsde_keras.simulate.proposal import PIECES, Proposal
-from fbsde_keras.simulate.rollout import trace_paths
 from fbsde_keras.simulate.timeline import Timeline
 from fbsde_keras.train import scout
 from fbsde_keras.train.flows import flows_of, periods_of
-from fbsde_keras.train.pilot import LEAST_LEFT, STEEP, Pilot, guessed_point, unit_of
+from fbsde_keras.train.pilot import LEAST_LEFT, STEEP, Pilot, guessed_point, run_paths, unit_of
 from fbsde_keras.train.scout import Sample
 
 MOST_PATHS, FEWEST_PATHS, MOST_NUMBERS = 4096, 32, 2**23
@@ -96,7 +95,7 @@ def _sample(equation: Equation, proposal: Proposal, found: Pilot, seed: int, tur
     # A rate that runs away on a far path is cut off, and is no fault of the problem.
     most_jumps = 16 + int(4 * found.rates.sum() * dt.max())
     scheme = Scheme(equation, seed, paths, grid.fixed(), proposal, most_jumps)
-    end = trace_paths(
+    end = run_paths(
         scheme, lambda now, x: guessed_point(equation, now, x, equation.forward_reads, control)
     )
     x, increments, *_ = end.records
