@@ -28,7 +28,10 @@ PARAMETERS = flags.DEFINE_string("parameters", "{}", "That problem's parameters,
 RTOL = flags.DEFINE_float("rtol", 1e-3, "Our tolerance in that comparison.")
 PAIRS = flags.DEFINE_integer("pairs", 3, "Runs on each side.", 1)
 ONLY = flags.DEFINE_enum(
-    "only", None, ["interfaces", "curves", "scaling", "memory"], "Writes just this table."
+    "only",
+    None,
+    ["interfaces", "curves", "scaling", "memory", "contracts"],
+    "Writes just this table.",
 )
 
 PHASES = ("import", "set-up", "compilation", "training", "estimation")
@@ -38,6 +41,18 @@ KINDS = {
     "merton_basket": "jumps",
     "lq_jumps": "control",
 }
+# For `max_call`, the tolerances give at most half the width of the published intervals.
+CONTRACTS: list[tuple[str, dict[str, Any], float]] = [
+    ("max_call", {"d": 5}, 3.4e-4),
+    ("max_call", {"d": 10}, 4.3e-4),
+    ("max_call", {"d": 50}, 1e-3),
+    ("max_call", {"d": 100}, 1e-3),
+    ("max_call", {"d": 500}, 2e-3),
+    ("reverse_convertible", {}, 1e-3),
+    ("reverse_convertible", {}, 3e-4),
+    *(("asian_call", {"fixings": count}, 1e-3) for count in (25, 250, 2500)),
+    ("bermudan_put", {}, 1e-3),
+]
 
 
 def timed(command: list[str]) -> dict[str, Any]:
@@ -155,6 +170,33 @@ def memory() -> str:
     return pages.table(["`hjb`, d = 2", "Less (GB)", "More (GB)"], rows)
 
 
+def contracts() -> str:
+    def row(how: str, name: str, parameters: dict[str, Any], result: dict[str, Any]) -> list[str]:
+        y0, bar = (result.get(key, [np.nan])[0] for key in ("y0", "y0_error"))
+        value = "" if np.isnan(y0) else f"{y0:.3f}" + f" +- {bar:.3f}" * (not np.isnan(bar))
+        cells = [
+            "`" + " ".join([name, *(f"{key}={v}" for key, v in parameters.items())]) + "`",
+            how + ", not converged" * (result.get("converged") is False),
+            value,
+            f"{result['total']:.1f}",
+            *(f"{result['seconds'][p]:.1f}" if p in result["seconds"] else "" for p in PHASES[1:]),
+            f"{result['GB']:.1f}",
+        ]
+        print(*cells, flush=True)
+        return cells
+
+    rows, command = [], [str(Path(sys.executable).with_name("fbsde-keras")), "solve"]
+    for name, parameters, rtol in CONTRACTS:
+        how = "`solve`" + f", `rtol` {rtol:g}" * (rtol != 1e-3)
+        rows.append(row(how, name, parameters, work("solve", name, parameters, rtol=rtol)))
+    rows.append(row("command", "bermudan_put", {}, timed([*command, "bermudan_put", "--json"])))
+    for name, sizes in (("bermudan_put", {}), ("max_call", {"d": 100})):
+        rows.append(row("`fit`", name, sizes, work("fit", name, sizes)))
+        rows.append(row("SavedModel", name, sizes, work("saved_model", name, sizes)))
+    header = ["Problem", "Through", "Y0", "Whole", *map(str.capitalize, PHASES[1:]), "GB"]
+    return pages.table(header, rows)
+
+
 def compare() -> str:
     name, parameters = PROBLEM.value, json.loads(PARAMETERS.value)
     runs: dict[str, list[list[float]]] = {side: [] for side in ["ours", *AGAINST.value]}
@@ -194,7 +236,7 @@ def main(_: list[str]) -> None:
     if AGAINST.value:
         print(compare())
         return
-    for make in (interfaces, curves, scaling, memory):
+    for make in (interfaces, curves, scaling, memory, contracts):
         if ONLY.value in (None, make.__name__):
             print(text := make(), flush=True)
             pages.replace("speed.md", make.__name__, text)

@@ -25,6 +25,10 @@ def built(**changes):
     return lambda: fk.DeepFBSDE(problem(**changes))
 
 
+def happening(*events):
+    return built(events=events)
+
+
 def jumping(*arguments, **options):
     return lambda: fk.DeepFBSDE(problem(jumps=fk.Jumps(*arguments, **options)))
 
@@ -39,6 +43,26 @@ def levy(density):
 
 MISTAKES = [
     (built(horizon=0), "horizon must be one positive number; got 0"),
+    (lambda: fk.Payment([], 1), "Payment's dates must be a number or a flat, non-empty list"),
+    (lambda: fk.Exercise([0.5, np.nan], 1), "Exercise's dates must be finite"),
+    (lambda: fk.Exit("2027-01-04", 1), "Exit's dates must be real numbers"),
+    (lambda: fk.Reset(None, 1), "Reset needs dates"),
+    (lambda: fk.Payment(1, None), "Payment's amount must be a function or a constant"),
+    (lambda: fk.Exercise(1, 1, by="bank"), "'holder' or 'issuer'"),
+    (happening(fk.Payment(1, 1), fk.Reset([0.5, 1.001], 0)), r"events\[1\], Reset, .* got 1.001"),
+    (happening(fk.Exit(-0.1, 1)), r"events\[0\], Exit, must be in \[0, 1\]"),
+    (happening(fk.Payment(np.linspace(0, 1, 10**6 // 4), 1)), "at most 4,000 dates in all"),
+    (happening(*[fk.Payment(1, 1)] * 65), "at most 64 events"),
+    (happening(0.5), "events must be a list of fk.Payment"),
+    (happening(fk.Payment(1, lambda s: s.x)), r"events\[0\].amount must give .* got \[B, 3\]"),
+    (happening(fk.Reset(1, lambda s: s.x[:, 0])), r"events\[0\].state must give \[B, d\]"),
+    (happening(fk.Reset(1, lambda s: s.x * s.y)), r"events\[0\].state .* no s.y here"),
+    (happening(fk.Exit(None, lambda s: s.x[:, None])), r"events\[0\].distance must give"),
+    (happening(fk.Exit(1, 1, [1, 2])), r"events\[0\].payoff must give \[B, n\]"),
+    (happening(fk.Exercise(None, lambda s: s.z[:, 0, 0])), r"events\[0\].payoff .* no s.z"),
+    (happening(fk.Exercise(1, lambda s: ops.max(s.x))), r"events\[0\].payoff must treat each"),
+    (happening(fk.Payment(1, lambda s: 1 / (1 - s.t))), r"events\[0\].amount must be finite"),
+    (lambda: fk.DeepFBSDE(problem(events=fk.Payment(1, 1)), layout="article"), "has no events"),
     (built(horizon=np.inf), "horizon must be finite"),
     (built(horizon="1"), "horizon must be real numbers"),
     (built(x0=[]), "x0 must be a number or a flat, non-empty list"),

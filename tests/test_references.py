@@ -1,8 +1,10 @@
 """The library's formulas against values computed independently of them."""
 
+import numpy as np
 import pytest
 
 from experiments import cases
+from experiments.families import black
 from fbsde_keras import problems
 
 VALUES = [
@@ -39,6 +41,37 @@ VALUES = [
 @pytest.mark.parametrize(("name", "parameters", "value"), VALUES)
 def test_y0(name, parameters, value):
     assert getattr(problems, name)(**parameters).reference.y0 == pytest.approx(value, abs=1e-6)
+
+
+JUMPY = cases.JUMPY | {"dates": 12}
+CONTRACTS = [
+    ("asian_call", {}, 7.175017),
+    ("autocall", {}, 96.840),
+    ("barrier_call", {}, 8.665472),
+    ("barrier_call", {"dates": 52, "rate": 1}, 11.036),
+    ("barrier_call", {"x0": 85}, 0),
+    ("swap", {}, [0.848102, 0.064152]),
+    ("bermudan_put", {}, 4.477811),
+    ("bermudan_put", JUMPY, 8.432830),
+    ("bermudan_put", JUMPY | {"d": 10}, 5.930378),
+    ("american_put", {}, 3.24125),
+    ("american_call", {}, 124.30),
+    ("american_put", cases.CALM | {"vol": 0}, 20),
+]
+
+
+@pytest.mark.parametrize(("name", "parameters", "value"), CONTRACTS)
+def test_contracts(name, parameters, value):
+    assert getattr(problems, name)(**parameters).reference.y0 == pytest.approx(value, rel=3e-5)
+
+
+def test_the_lattice_where_exercise_is_trivial():
+    """A negative rate makes a put European, and a right for each date makes a swing a strip."""
+    put = problems.american_put(36, 40, 1, -0.012, 0.2, rate=0)
+    assert put.reference.y0 == pytest.approx(black(36, 40 * np.exp(0.012), 0.04, -1), rel=3e-5)
+    times = np.array([0.25, 0.5, 0.75, 1])
+    strip = black(100, 100 * np.exp(-0.05 * times), 0.09 * times, -1).sum()
+    assert problems.swing(dates=4, rights=4).reference.y0[3] == pytest.approx(strip, rel=1e-5)
 
 
 def test_other_quantities():

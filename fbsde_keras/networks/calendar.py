@@ -17,6 +17,7 @@ from fbsde_keras.runtime import Tensor, finite
 LIKE_ERF = 0.85  # tanh of this times u is within 0.04 of the chance that abs(N(0, 1)) < u.
 LEAST_NOISE = 0.01  # Of X's usual variance. It stands in where only jumps or drift move X.
 LEAST_TIME = 1e-6  # Of the horizon.
+LEAST_CHANCE = 1e-6  # Its logarithm and that one's gradient are finite.
 
 
 class Gate(NamedTuple):
@@ -56,7 +57,9 @@ class Calendar:
         self._equation, self._schedule = equation, equation.contract.schedule
         self._events = {k: e for k, e in enumerate(self._schedule.events) if not e.early}
         events = self._events.values()
-        reaches = sum(1 + (e.dates is not None) for e in events if e.kind == EXIT)
+        reaches = sum(
+            (1 + (e.dates is not None)) * min(2, e.distance.shape[0]) for e in events if e.distance
+        )
         valued = sum(map(_has_value_input, events))
         self.inputs = 2 * sum(e.dates is not None for e in events) + reaches + equation.n * valued
         self.gates = sum(event.kind not in (PAYMENT, RESET) for event in events)
@@ -101,12 +104,11 @@ class Calendar:
                 lefts = [equation.end.tensor - seen] + [ends[:, own] - seen] * (
                     event.dates is not None
                 )
-                for safe, slope in self._safety(event, Point(when, x, g), lefts, scales):
-                    inputs.append(safe * ahead)
+                for chance, slope in self._survival(event, Point(when, x, g), lefts, scales):
+                    inputs.append((2 * chance - 1) * ahead)
                     slopes.append(slope * ahead[..., None] * scales.spread[:, None])
-                # The chance of an exit: by the horizon, or else on the next date.
-                risk = 1 - tf.nn.relu(safe) if event.is_barrier else (1 - safe) / 2
-                gates.append(Gate(value, risk * ahead, 1.0))
+                # The last chance is that of the nearest time, and of all columns.
+                gates.append(Gate(value, (1 - chance) * ahead, 1.0))
             elif event.kind != PAYMENT:
                 left = tf.nn.relu(1 - t * equation.per_horizon.tensor)
                 gates.append(Gate(value, tf.sqrt(left) * ahead, 0.0))
@@ -121,12 +123,12 @@ class Calendar:
         times = self._equation.rows.copies(t)
         return self._equation.jacobian(lambda copies: self._value(event, times, copies), x)
 
-    def _safety(
+    def _survival(
         self, event: CapturedEvent, point: Point, lefts: list[Tensor], scales: Scales
     ) -> list[tuple[Tensor, Tensor]]:
-        """For each time left: the nearest column's distance, and its gradient [B, 1, d].
+        """Rough chances [B, 1] of no exit over each time left, with their gradients [B, 1, d].
 
-        It is measured in deviations of its own move over that time, and squashed into (-1, 1).
+        With several columns there are two: that of the nearest alone, and as if none moved together.
         """
         equation = self._equation
         assert event.distance is not None
@@ -136,14 +138,24 @@ class Calendar:
         variances = tf.reduce_sum(tf.square(sigma.pull(normals)), 2) + tf.reduce_sum(usual, 2)
         # A column that X doesn't move is as far as can be.
         pace = tf.stop_gradient(LIKE_ERF * tf.math.rsqrt(variances + 1e-30))
-        scores = distances * pace
+        scores, normals = distances * pace, normals * pace[..., None]
         nearest = tf.one_hot(tf.argmin(scores, 1), scores.shape[1], dtype=scores.dtype)
-        normal = tf.reduce_sum(normals * (nearest * pace)[..., None], 1, keepdims=True)
         found = []
         for left in lefts:
             sharpness = tf.math.rsqrt(tf.maximum(left, LEAST_TIME * equation.end.tensor))
-            safe = tf.tanh(tf.reduce_min(scores, 1, keepdims=True) * sharpness)
-            found.append((safe, normal * ((1 - tf.square(safe)) * sharpness)[..., None]))
+            safe = tf.tanh(scores * sharpness)
+            chances, rises = tf.nn.relu(safe), (1 - tf.square(safe)) * sharpness
+            if not event.is_barrier:  # A path may cross and come back before the date.
+                chances, rises = (1 + safe) / 2, rises / 2
+            ways = [(tf.reduce_sum(chances * nearest, 1, keepdims=True), nearest)]
+            if scores.shape[1] > 1:
+                chances = tf.maximum(chances, LEAST_CHANCE)
+                every = tf.exp(tf.reduce_sum(tf.math.log(chances), 1, keepdims=True))
+                ways.append((every, every / chances))
+            for chance, shares in ways:
+                found.append(
+                    (chance, tf.reduce_sum(normals * (shares * rises)[..., None], 1, True))
+                )
         return found
 
 

@@ -80,8 +80,12 @@ def checked_events(events: Any, horizon: float) -> tuple[Event, ...]:
     return tuple(listed)
 
 
-def merge_dates(events: Sequence[Event], horizon: float) -> tuple[Array, list[Array | None]]:
-    """All distinct dates, with 0 and the horizon; and the places of each event's among them."""
+def merge_dates(events: Sequence[Event], horizon: float) -> tuple[Array, list[Any]]:
+    """All distinct dates, with 0 and the horizon.
+
+    Also for each event: the places of its dates among those, and those dates as it states them; or
+    two Nones.
+    """
     rounding, every = SAME_DATE * horizon, [np.array([0, horizon])]
     for index, event in enumerate(events):
         if event.dates is not None:
@@ -99,10 +103,11 @@ def merge_dates(events: Sequence[Event], horizon: float) -> tuple[Array, list[Ar
             f"The events may have at most {MOST_DATES:,} dates in all; got {len(firsts) - 1:,}. "
             "For Exit and Exercise, dates=None means at every moment."
         )
-    places = [
-        None
-        if event.dates is None
-        else np.unique(np.searchsorted(firsts, event.dates.clip(0, horizon), "right") - 1)
-        for event in events
-    ]
+
+    def placed(dates: Array) -> tuple[Array, Array]:
+        own = np.sort(dates).clip(0, horizon)
+        places, chosen = np.unique(np.searchsorted(firsts, own, "right") - 1, return_index=True)
+        return places, own[chosen]
+
+    places = [(None, None) if event.dates is None else placed(event.dates) for event in events]
     return np.append(firsts[:-1], horizon), places

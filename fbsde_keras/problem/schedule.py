@@ -24,6 +24,7 @@ class CapturedEvent(NamedTuple):
     Attributes:
         number: Its place in the user's list.
         dates: The places of its dates in the schedule's, or None for every moment.
+        times: Those dates as the user stated them, at which a table of theirs has its pillars.
         value: Its amount, state or payoff.
         early: Whether it is a copy of an `Exercise` at every moment that stands for the instant
             before a date, or before X touches a barrier. A grid has no node for that instant.
@@ -32,6 +33,7 @@ class CapturedEvent(NamedTuple):
     kind: str
     number: int
     dates: Array | None
+    times: Array | None
     value: Coefficient
     distance: Coefficient | None = None
     early: bool = False
@@ -63,15 +65,15 @@ class Schedule:
         due = np.zeros((self.touch + 1, len(events)), bool)
         readings, outlook = np.zeros(due.shape), np.zeros((len(dates), 3, len(events)))
         for k, event in enumerate(events):
-            if event.dates is None:
+            if event.dates is None or event.times is None:
                 due[slice(2, self.nothing, 2) if event.early else slice(self.nothing), k] = True
                 due[self.touch, k] = event.early
                 outlook[:, :, k] = dates[-1], dates[-1], 1
                 continue
             own, past = dates[event.dates], np.searchsorted(event.dates, periods, "right")
-            upcoming = own[np.minimum(past, len(own) - 1)]
-            readings[:, k] = np.append(np.repeat(upcoming, 2), [own[-1]] * 2)
-            due[2 * event.dates, k], readings[2 * event.dates, k] = True, own
+            upcoming = event.times[np.minimum(past, len(own) - 1)]
+            readings[:, k] = np.append(np.repeat(upcoming, 2), [event.times[-1]] * 2)
+            due[2 * event.dates, k], readings[2 * event.dates, k] = True, event.times
             ends = np.concatenate([[0], own, dates[-1:]])
             outlook[:, :, k] = np.column_stack(
                 [ends[past + 1], np.diff(ends)[past], len(own) - past]
@@ -137,7 +139,7 @@ def capture_events(
         return sized(name, term, fields, n, f"[B, n] = [B, {n}], as terminal does")
 
     listed = []
-    for number, (event, own) in enumerate(zip(events, places, strict=True)):
+    for number, (event, (own, times)) in enumerate(zip(events, places, strict=True)):
         name, distance = f"events[{number}].", None
         if isinstance(event, Payment):
             kind, value = PAYMENT, of_y(name + "amount", event.amount)
@@ -146,11 +148,11 @@ def capture_events(
         elif isinstance(event, Exit):
             kind, value = EXIT, of_y(name + "payoff", event.payoff, "tx")
             distance = capture(name + "distance", event.distance, "tx")
-            distance = distance.expecting("[B] or [B, k]", (max(1, *distance.shape[:1], 1),))
+            distance = distance.expecting("[B] or [B, k]", distance.shape[:1] or (1,))
         else:
             assert isinstance(event, Exercise)
             kind, value = event.by, of_y(name + "payoff", event.payoff)
-        listed.append(CapturedEvent(kind, number, own, value, distance))
+        listed.append(CapturedEvent(kind, number, own, times, value, distance))
     barrier = any(event.is_barrier for event in listed)
     early = [
         event._replace(early=True)

@@ -6,7 +6,6 @@ A grid has the dates as nodes, and between them takes equal steps in business ti
 
 import dataclasses
 import heapq
-import math
 
 import numpy as np
 
@@ -89,15 +88,11 @@ class Timeline:
 
     def steps_for(self, per_horizon: int) -> int:
         """The steps that do here what so many equal ones do for constant coefficients."""
-        lengths = np.diff(self._at(self.fixed))
-        lengths *= min(1, LONGEST / self.business[-1])
-        return int(min(MOST_STEPS, np.maximum(1, np.round(per_horizon * lengths)).sum()))
+        return self._steps(per_horizon, 1)
 
     def training_steps(self, per_horizon: int) -> int:
-        """The same, but enough that all long periods between events have a node inside."""
-        lengths = np.diff(self._at(self.fixed)) / self.business[-1]
-        shortest = lengths[lengths > SHORT_PERIOD].min(initial=1)
-        return self.steps_for(max(per_horizon, math.ceil(2 / shortest - 1e-6)))
+        """The same, but enough that each long period between events has a node inside."""
+        return self._steps(per_horizon, self._least_counts(self.fixed))
 
     @property
     def fixed(self) -> Array:
@@ -113,10 +108,11 @@ class Timeline:
         spare = steps - len(self.events)
         fixed = self._with_ends(self.dates if len(self.dates) < spare else self.dates[: spare // 2])
         marks = self._at(fixed)
-        lengths, counts = np.diff(marks), np.ones(len(fixed) - 1, int)
-        longest = [(-length, index) for index, length in enumerate(lengths)]
+        lengths, counts = np.diff(marks), self._least_counts(fixed)
+        counts = counts if counts.sum() <= steps else np.ones_like(counts)
+        longest = [(-length, index) for index, length in enumerate(lengths / counts)]
         heapq.heapify(longest)
-        for _ in range(steps - len(counts)):
+        for _ in range(steps - counts.sum()):
             index = longest[0][1]
             counts[index] += 1
             heapq.heapreplace(longest, (-lengths[index] / counts[index], index))
@@ -128,6 +124,14 @@ class Timeline:
     def elapsed(self, t: Array) -> Array:
         """The part of the business time that has passed by t."""
         return self._at(t) / self.business[-1]
+
+    def _steps(self, per_horizon: int, least: Array | int) -> int:
+        lengths = np.diff(self._at(self.fixed)) * min(1, LONGEST / self.business[-1])
+        return int(min(MOST_STEPS, np.maximum(least, np.round(per_horizon * lengths)).sum()))
+
+    def _least_counts(self, fixed: Array) -> Array:
+        long = np.diff(self.elapsed(fixed)) > SHORT_PERIOD
+        return 1 + (long & (len(self.events) > 0))
 
     def _with_ends(self, dates: Array) -> Array:
         return np.sort(np.concatenate([[0], dates, self.events, self.times[-1:]]))

@@ -35,6 +35,7 @@ GRID_BIAS, GRID_BIAS_IN_TAILS = 0.0075, 0.1
 UNSEEN_CHANCE = 1e-9  # The wide pilot would have met an event that is likelier than this.
 CEILINGS = (20.0, 2.0, 0.0)  # For `ValueSampler`, from hedging nearly always to never.
 HARMLESS_GAP = 0.5  # Of the tolerance. Half of a gap goes into the bar.
+FINE_ENOUGH = 128  # Steps for a gap between dates of exercise. Their bias enters it squared.
 GRID_VARIANCE = 1.5  # A variance that falls this much on twice the steps calls for a finer grid.
 FEWEST_SURFACE_PATHS = 2**15  # About a thousand for each unit that the fit over a box weighs.
 
@@ -160,9 +161,11 @@ class Assessor:
         self.report("bounding the value of exercise")
         # At every moment, the rule suits some grids better than others, and the ladder's step bias
         # shows by how much. The gap holds only for the grid that it was measured on.
+        grid = y0.ladder.grids[-1]
         if self._is_american:
             y0.finest_base = y0.ladder.base
-        grid = y0.ladder.grids[-1]
+        else:
+            grid = next((each for each in y0.ladder.grids if each.steps >= FINE_ENOUGH), grid)
         most_paths = y0.most_paths * y0.ladder.steps_per_path / (2 * grid.steps)
         harmless = HARMLESS_GAP * y0.tolerance
         y0.gap = Dual(self.sampler, grid).measure(harmless, most_paths, self.mapper)
