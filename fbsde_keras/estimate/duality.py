@@ -28,7 +28,6 @@ FEWEST_OUTER = 1024  # Most paths show no gap at all, so fewer could miss it.
 # much off it.
 WORTH_DOUBLING = 0.12
 PRECISION = 0.3  # Of the gap. Outer paths are added until its own 95% bar is under this.
-HOPELESS = 3.0  # Times a harmless gap. A wider one needs more training, whatever its own bar.
 
 
 class Gap(NamedTuple):
@@ -110,8 +109,11 @@ class Dual:
         """Errors [3, B, n] from after a node's events to before them."""
         return self._changes(*stop.arrival, stop.value, errors.astype(stop.value.dtype))
 
-    def measure(self, harmless: Array, most_paths: float, mapper: Mapper) -> Gap:
-        """Works until the gap is `harmless` [n], or until more paths would not make it so."""
+    def measure(self, harmless: Array, hopeless: Array, most_paths: float, mapper: Mapper) -> Gap:
+        """Works until the gap is `harmless` [n], or until more paths would not make it so.
+
+        One that is `hopeless` [n] is not measured precisely.
+        """
         batches = [_Outer(self) for _ in range(-(-FEWEST_OUTER // self.sampler.batch))]
         inner, with_half = 1, np.inf * np.ones_like(harmless)
         while True:
@@ -134,7 +136,7 @@ class Dual:
                 return gap
             if (width < (1 - WORTH_DOUBLING) * with_half)[wide].any():
                 inner, with_half = 2 * inner, width
-            elif ((noise.sum(0) > PRECISION * width) & (width < HOPELESS * harmless))[wide].any():
+            elif ((noise.sum(0) > PRECISION * width) & (width < hopeless))[wide].any():
                 batches, with_half = batches + [_Outer(self) for _ in batches], 0 * width
             else:
                 return gap

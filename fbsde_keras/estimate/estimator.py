@@ -38,6 +38,7 @@ class Estimator:
         unseen: What a payoff that no path reached may add, [k]. It counts in the bar alone.
         gap: What a better rule for exercise could gain. The estimate is in its middle.
         finest_base: The most steps that the coarsest grid may be refined to.
+        step_remedy: What a user can do about a step bias.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Estimator:
         self.bias, self.floor, self.unseen = np.zeros((3, len(spread)))
         self.floor_causes = [ROUNDING] * len(spread)
         self.gap, self.finest_base = Gap(*np.zeros((2, len(spread)))), FINEST_BASE
+        self.step_remedy = "Smooth the coefficients"
         self._start(ladder)
 
     @property
@@ -141,7 +143,7 @@ class Estimator:
             ),
             (
                 self.ladder.clear_step_bias,
-                f"time-step bias, at {estimate.steps} steps. Smooth the coefficients",
+                f"time-step bias, at {estimate.steps} steps. {self.step_remedy}",
             ),
             (self.bias, "errors in the learned Y, Z and R. Raise max_iterations"),
             (

@@ -90,16 +90,18 @@ class Calendar:
                 inputs += [phases[:, own], 2 * shares[:, own] - 1]
             if event.kind == RESET:
                 continue
-            value = self._value(event, when, x)
+            value, gradient = self._value(event, when, x)
             times = counts[:, own] if event.kind == PAYMENT else ahead
             if _has_value_input(event):
                 usual = (
-                    self._value(event, when, scales.x_mean + moved) if event.kind == PAYMENT else g
+                    self._value(event, when, scales.x_mean + moved)[0]
+                    if event.kind == PAYMENT
+                    else g
                 )
                 inputs.append(
                     tf.asinh(tf.math.divide_no_nan((value - usual) * times, scales.y_std))
                 )
-                slopes.append(self._gradient(event, when, x) * times[..., None])
+                slopes.append(gradient * times[..., None])
             if event.kind == EXIT:
                 lefts = [equation.end.tensor - seen] + [ends[:, own] - seen] * (
                     event.dates is not None
@@ -114,25 +116,22 @@ class Calendar:
                 gates.append(Gate(value, tf.sqrt(left) * ahead, 0.0))
         return Outlook(inputs, gates, slopes, moved, to_come)
 
-    def _value(self, event: CapturedEvent, t: Tensor, x: Tensor) -> Tensor:
-        """Its amount or payoff, [B, n], without what that takes from Y."""
+    def _value(self, event: CapturedEvent, t: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Its amount or payoff [B, n], without what that takes from Y; and its gradient."""
         zero = tf.zeros([x.shape[0], self._equation.n], x.dtype)
-        return zero + finite(self._equation.evaluate(event.value, Point(t, x, zero)))
-
-    def _gradient(self, event: CapturedEvent, t: Tensor, x: Tensor) -> Tensor:
-        times = self._equation.rows.copies(t)
-        return self._equation.jacobian(lambda copies: self._value(event, times, copies), x)
+        value, gradient = self._equation.with_gradients(event.value, Point(t, x, zero))
+        return zero + finite(value), gradient
 
     def _survival(
         self, event: CapturedEvent, point: Point, lefts: list[Tensor], scales: Scales
     ) -> list[tuple[Tensor, Tensor]]:
         """Rough chances [B, 1] of no exit over each time left, with their gradients [B, 1, d].
 
-        With several columns there are two: that of the nearest alone, and as if none moved together.
+        With several columns there are two: the nearest one's, and as if all were independent.
         """
         equation = self._equation
         assert event.distance is not None
-        distances, normals = map(finite, equation.clearance(event.distance, point.t, point.x))
+        distances, normals = map(finite, equation.with_gradients(event.distance, point))
         sigma = equation.diffusion(equation.at_rest(point.t, point.x, point.y)).finite()
         usual = tf.square(normals * scales.x_std) * (LEAST_NOISE * equation.per_horizon.tensor)
         variances = tf.reduce_sum(tf.square(sigma.pull(normals)), 2) + tf.reduce_sum(usual, 2)

@@ -8,6 +8,8 @@ import tensorflow as tf
 from fbsde_keras.errors import Array
 from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.equation import Equation
+from fbsde_keras.problem.schedule import RESET
+from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 
 LAST_SOFTNESS = 0.03  # Keeps the soft maximum about half a training step from a hard one.
@@ -20,11 +22,8 @@ Inputs = tuple[list[Tensor], list[Tensor]]  # Values [B, 1], and gradients [B, d
 
 
 def follows_extremes(equation: Equation) -> bool:
-    """Whether g seems to be such a payoff."""
-    if equation.d < 3 or equation.rows.separable:
-        return False
-    moved = _leaders(equation)[1]
-    return bool(moved.sum(1).max() == 1 and moved.any(0).sum() > 2)
+    """Whether g, or a function of an event, seems to be such a payoff."""
+    return equation.d >= 3 and not equation.rows.separable and _leaders(equation) is not None
 
 
 class SoftExtremes:
@@ -59,7 +58,8 @@ class Race(SoftExtremes):
 
     def __init__(self, equation: Equation) -> None:
         racing = _racing(equation)
-        x, moved = _leaders(equation)
+        x, moved = equation.probes(PROBES).x.numpy()[1:], _leaders(equation)
+        moved = np.zeros(x.shape, bool) if moved is None else moved
         with np.errstate(all="ignore"):
             returns = np.nan_to_num(1 / np.abs(equation.x0), posinf=1)
         ways = [sign * racing * weights for weights in (1.0, returns) for sign in (1, -1)]
@@ -99,8 +99,17 @@ def _racing(equation: Equation) -> Array:
     return noisy if noisy.sum() > 1 else np.ones(equation.d, bool)
 
 
-def _leaders(equation: Equation) -> tuple[Array, Array]:
-    """Scattered states [B, d], and which components g moves with at each."""
-    x = equation.probes(PROBES).x
-    moved = equation.jacobian(equation.final, x).numpy()[1:].any(1)
-    return x.numpy()[1:], moved & _racing(equation) if equation.contract else moved
+def _leaders(equation: Equation) -> Array | None:
+    """Which component such a function moves with at each probe but the first, [B, d]; or None."""
+    probes, schedule = equation.probes(PROBES), equation.problem.schedule
+    gradients = [equation.jacobian(equation.final, probes.x)]
+    for event in schedule.events if schedule else ():
+        if event.kind != RESET:
+            t = probes.t if event.times is None else 0 * probes.t + event.times[0]
+            term = event.distance or event.value
+            gradients.append(equation.with_gradients(term, Point(t, probes.x, probes.y))[1])
+    for gradient in gradients:
+        moved = gradient.numpy()[1:].any(1) & (_racing(equation) if schedule else True)
+        if moved.sum(1).max() == 1 and moved.any(0).sum() > 2:
+            return moved
+    return None

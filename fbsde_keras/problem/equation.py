@@ -236,16 +236,16 @@ class Equation:
         """g with the horizon's events, but for an `Exit`. It is the first guess at Y, [B, n]."""
         return self.contract.final(x, self.terminal) if self.contract else self.terminal(x)
 
-    def clearance(self, distance: Coefficient, t: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """An `Exit`'s distances [B, k], and their gradients [B, k, d]."""
-        columns = Rows(distance.shape[0])
+    def with_gradients(self, term: Coefficient, point: Point) -> tuple[Tensor, Tensor]:
+        """An event's function [B, k], and its x-gradients [B, k, d]; 0 where they are singular."""
+        columns = Rows(term.shape[0])
+        copies = point.map(columns.copies)
 
-        def at(t: Tensor, x: Tensor) -> Tensor:
-            return tf.broadcast_to(self.evaluate(distance, Point(t, x)), [x.shape[0], columns.n])
+        def at(point: Point) -> Tensor:
+            return tf.broadcast_to(self.evaluate(term, point), [point.x.shape[0], columns.n])
 
-        times = columns.copies(t)
-        slope = runtime.gradient(lambda copies: columns.own(at(times, copies)), columns.copies(x))
-        return at(t, x), columns.stack(runtime.finite(slope))
+        slope = runtime.gradient(lambda x: columns.own(at(copies._replace(x=x))), copies.x)
+        return at(point), columns.stack(runtime.finite(slope))
 
     def jacobian(self, function: Any, x: Tensor) -> Tensor:
         """The x-gradient [B, stored rows, d] of a function from [B, d] to [B, n]; 0 if singular."""

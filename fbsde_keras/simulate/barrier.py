@@ -74,7 +74,7 @@ def cross_barriers(
 
 def _touch(equation: Equation, move: Move, distance: Coefficient) -> _Touch:
     point, sigma = move.point, equation.diffusion(move.point)
-    first, normals = equation.clearance(distance, point.t, point.x)
+    first, normals = equation.with_gradients(distance, Point(point.t, point.x))
     last = equation.evaluate(distance, Point(point.t, move.diffused))
     last = tf.where(tf.math.is_nan(last), -first, last)
     exposures = sigma.pull(normals)

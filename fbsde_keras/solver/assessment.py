@@ -35,6 +35,7 @@ GRID_BIAS, GRID_BIAS_IN_TAILS = 0.0075, 0.1
 UNSEEN_CHANCE = 1e-9  # The wide pilot would have met an event that is likelier than this.
 CEILINGS = (20.0, 2.0, 0.0)  # For `ValueSampler`, from hedging nearly always to never.
 HARMLESS_GAP = 0.5  # Of the tolerance. Half of a gap goes into the bar.
+HOPELESS_GAP = 1.5  # A wider one calls for more training, whatever its own bar.
 FINE_ENOUGH = 128  # Steps for a gap between dates of exercise. Their bias enters it squared.
 GRID_VARIANCE = 1.5  # A variance that falls this much on twice the steps calls for a finer grid.
 FEWEST_SURFACE_PATHS = 2**15  # About a thousand for each unit that the fit over a box weighs.
@@ -83,7 +84,7 @@ class Assessor:
         y0.floor = np.sum(list(floors.values()), 0)
         y0.floor_causes = [list(floors)[k] for k in np.argmax(list(floors.values()), 0)]
         if self._has_exercise:
-            self._bound(y0)
+            self._bound(y0, HOPELESS_GAP)
         return Assessment(
             y0, audited, review, [*self._function_checks(audited, y0), *review.failures]
         )
@@ -105,9 +106,8 @@ class Assessor:
         allowed = GRID_BIAS_IN_TAILS if equation.structure.lognormal else GRID_BIAS
         allowed = max(allowed, self.settings.rtol)
         coarseness = np.max((gap - noise) / np.where(size > 0, allowed * size, np.inf))
-        if self._is_american:  # Its ladder is refined only together with the training grid.
-            room = STEP_SHARE * AIM * np.where(y0.tolerance > 0, y0.tolerance, np.inf)
-            coarseness = max(coarseness, np.max(y0.ladder.clear_step_bias / room))
+        if self._is_american and self._needs_finer_grid(y0):
+            coarseness = max(coarseness, 2)
         # A sample's Jacobian takes a pass for each row of Z, and samples run on two cores.
         passes = 1 + equation.rows.stored * bool(equation.reads)
         return Findings(
@@ -126,6 +126,8 @@ class Assessor:
         """Samples until the tolerance or the budget is reached."""
         model, equation, y0 = self.model, self.model.equation, assessment.y0
         first_base = y0.ladder.base
+        if (y0.gap.width > HOPELESS_GAP * y0.tolerance).any():
+            self._bound(y0, np.inf)
         y0.sharpen()
         model.policy.set_y0(y0.estimate.value)
         limits = assessment.failures + y0.limits("Y0")
@@ -156,19 +158,30 @@ class Assessor:
         schedule = self.model.equation.problem.schedule
         return schedule is not None and schedule.is_american
 
-    def _bound(self, y0: Estimator) -> None:
+    def _bound(self, y0: Estimator, hopeless: float) -> None:
         """Gives the estimate its `gap`, which may take half as much work as its own paths."""
         self.report("bounding the value of exercise")
         # At every moment, the rule suits some grids better than others, and the ladder's step bias
         # shows by how much. The gap holds only for the grid that it was measured on.
         grid = y0.ladder.grids[-1]
         if self._is_american:
-            y0.finest_base = y0.ladder.base
+            y0.finest_base, y0.step_remedy = y0.ladder.base, "Give more steps"
         else:
             grid = next((each for each in y0.ladder.grids if each.steps >= FINE_ENOUGH), grid)
         most_paths = y0.most_paths * y0.ladder.steps_per_path / (2 * grid.steps)
-        harmless = HARMLESS_GAP * y0.tolerance
-        y0.gap = Dual(self.sampler, grid).measure(harmless, most_paths, self.mapper)
+        sizes = HARMLESS_GAP * y0.tolerance, hopeless * y0.tolerance
+        y0.gap = Dual(self.sampler, grid).measure(*sizes, most_paths, self.mapper)
+
+    def _needs_finer_grid(self, y0: Estimator) -> bool:
+        """An American's ladder is refined only together with the training grid.
+
+        So its estimate is finished now, if that is cheap, to see whether its steps will do.
+        """
+        cheap = y0.paths_needed(AIM * y0.tolerance) < y0.most_paths / 8
+        if cheap and (y0.gap.width / 2 <= TOLERABLE_BIAS * y0.tolerance).all():
+            y0.sharpen()
+            return bool((y0.estimate.error > y0.tolerance).any())
+        return bool((y0.ladder.clear_step_bias > STEP_SHARE * AIM * y0.tolerance).any())
 
     def _estimator(
         self, sample: Sample, batch: int, first_path: int, base: int, spread: Array
