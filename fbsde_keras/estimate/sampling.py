@@ -138,9 +138,11 @@ class ValueSampler:
         self, *job: Any, instead: Mapping[Data, Array] | None = None, **options: Any
     ) -> Batch:
         """Runs one batch. `arguments` says what it takes, and `Compiled` what `instead` is."""
-        *values, stop, fault = self.program(*self.arguments(*job, **options), instead=instead)
+        found, fault = self.program(*self.arguments(*job, **options), instead=instead)
         jumps.check(fault)
-        return Batch._make([*(value.astype(float) for value in values), stop])
+        return found._replace(
+            **{name: getattr(found, name).astype(float) for name in Batch._fields[:-1]}
+        )
 
     def arguments(
         self,
@@ -255,5 +257,5 @@ class ValueSampler:
         correction = sums.correction + at_start(sums.weight, end.payoff - sums.predicted)
         last, x = end.passage, end.passage.x if end.passage else end.x
         stopped = Stop(last.arrival, x, last.running, end.after, sums.weight) if last else ()
-        found = sums.start, correction, sums.curvature, x, sums.tilt, sums.variation
-        return *found, stopped, end.fault
+        found = Batch(sums.start, correction, sums.curvature, x, sums.tilt, sums.variation, stopped)
+        return found, end.fault

@@ -81,40 +81,46 @@ class Calendar:
         phases = 2 * tf.sqrt(tf.math.divide_no_nan(tf.nn.relu(ends - seen), gaps)) - 1
         shares = tf.math.divide_no_nan(counts, schedule.outlook.tensor[0, 2])
         moved, to_come = (tf.gather(table, period) for table in (scales.moved, scales.to_come))
-        inputs, gates, slopes = [], [], []
+        outlook = Outlook([], [], [], moved, to_come)
         for k, event in self._events.items():
-            own = slice(k, k + 1)
-            when = t if event.dates is None else readings[:, own]
-            ahead = tf.minimum(counts[:, own], 1)
+            end, count = ends[:, k : k + 1], counts[:, k : k + 1]
+            point, lefts = Point(t, x, g), [equation.end.tensor - seen]
             if event.dates is not None:
-                inputs += [phases[:, own], 2 * shares[:, own] - 1]
-            if event.kind == RESET:
-                continue
-            value, gradient = self._value(event, when, x)
-            times = counts[:, own] if event.kind == PAYMENT else ahead
-            if _has_value_input(event):
-                usual = (
-                    self._value(event, when, scales.x_mean + moved)[0]
-                    if event.kind == PAYMENT
-                    else g
-                )
-                inputs.append(
-                    tf.asinh(tf.math.divide_no_nan((value - usual) * times, scales.y_std))
-                )
-                slopes.append(gradient * times[..., None])
-            if event.kind == EXIT:
-                lefts = [equation.end.tensor - seen] + [ends[:, own] - seen] * (
-                    event.dates is not None
-                )
-                for chance, slope in self._survival(event, Point(when, x, g), lefts, scales):
-                    inputs.append((2 * chance - 1) * ahead)
-                    slopes.append(slope * ahead[..., None] * scales.spread[:, None])
-                # The last chance is that of the nearest time, and of all columns.
-                gates.append(Gate(value, (1 - chance) * ahead, 1.0))
-            elif event.kind != PAYMENT:
-                left = tf.nn.relu(1 - t * equation.per_horizon.tensor)
-                gates.append(Gate(value, tf.sqrt(left) * ahead, 0.0))
-        return Outlook(inputs, gates, slopes, moved, to_come)
+                outlook.inputs.extend([phases[:, k : k + 1], 2 * shares[:, k : k + 1] - 1])
+                point, lefts = Point(readings[:, k : k + 1], x, g), [*lefts, end - seen]
+            if event.kind != RESET:
+                self._add(outlook, event, point, count, lefts, scales)
+        return outlook
+
+    def _add(
+        self,
+        outlook: Outlook,
+        event: CapturedEvent,
+        point: Point,
+        count: Tensor,
+        lefts: list[Tensor],
+        scales: Scales,
+    ) -> None:
+        """For an event with `count` dates to come. `lefts` are the times to T and to the next."""
+        value, gradient = self._value(event, point.t, point.x)
+        usual = point.y
+        if event.kind == PAYMENT:
+            usual = self._value(event, point.t, scales.x_mean + outlook.moved)[0]
+        else:  # It pays once at most.
+            count = tf.minimum(count, 1)
+        if _has_value_input(event):
+            excess = tf.math.divide_no_nan((value - usual) * count, scales.y_std)
+            outlook.inputs.append(tf.asinh(excess))
+            outlook.slopes.append(gradient * count[..., None])
+        if event.kind == EXIT:
+            for chance, slope in self._survival(event, point, lefts, scales):
+                outlook.inputs.append((2 * chance - 1) * count)
+                outlook.slopes.append(slope * count[..., None] * scales.spread[:, None])
+            # The last chance is that of the nearest time, and of all columns.
+            outlook.gates.append(Gate(value, (1 - chance) * count, 1.0))
+        elif event.kind != PAYMENT:
+            left = tf.nn.relu(lefts[0]) * self._equation.per_horizon.tensor
+            outlook.gates.append(Gate(value, tf.sqrt(left) * count, 0.0))
 
     def _value(self, event: CapturedEvent, t: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """Its amount or payoff [B, n], without what that takes from Y; and its gradient."""

@@ -293,7 +293,9 @@ class Equation:
         """Found together, because `data` asks for them before any program is traced."""
         term, boundaries = self.terms["diffusion"], None
         has_root = term.graph.takes_root_of("x")
-        exact = self.structure.lognormal or self.contract is not None
+        # A barrier's bridge is exact for Euler's step alone, which matters if X starts close to it.
+        schedule = self.problem.schedule
+        exact = self.structure.lognormal or (schedule is not None and not schedule.has_barrier)
         if not (has_root or (exact and "x" in term.reads)):
             return None, ()
         probes = self.probes(BOUNDARY_PROBES)

@@ -95,6 +95,10 @@ class Schedule:
         return any(event.kind in kinds for event in self.events)
 
     @property
+    def has_barrier(self) -> bool:
+        return any(event.is_barrier for event in self.events)
+
+    @property
     def is_american(self) -> bool:
         """Whether an `Exercise` is open at every moment."""
         return any(event.kind in EXERCISE and event.dates is None for event in self.events)

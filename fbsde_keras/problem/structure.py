@@ -40,7 +40,8 @@ class Structure(NamedTuple):
         linear: Whether X is free of Y, Z and R, and the driver and the events' functions are
             affine in them.
         lognormal: Whether `Equation.proportional` components take a log-normal step. This one is a
-            choice, made for problems with far tails; those with a boundary or events always do.
+            choice, made for problems with far tails; those with a boundary always do, and
+            those with events but no barrier.
     """
 
     separable: bool

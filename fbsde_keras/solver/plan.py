@@ -24,6 +24,7 @@ MOST_FOR_BOUNDARIES = 128
 STEP_UNIT = 8
 # Exercise at every moment is learned on the grid's nodes, and loses in proportion to the step.
 AMERICAN_STEPS = 64
+STEPS_PER_JUMP = 4  # Beside a barrier. Then few steps hold two jumps, which could cross and return.
 # That bias also grows with how fast the dynamics revert, so stiff problems get this many times
 # the steps that stability needs, up to a limit.
 STABILITY_MARGIN, MOST_FOR_STIFFNESS = 8, 64
@@ -147,7 +148,7 @@ def _steps_for_events(survey: Survey) -> int:
     schedule = equation.problem.schedule
     if schedule is None:
         return 0
-    barrier = any(event.is_barrier for event in schedule.events)
-    for_jumps = barrier * min(MOST_FOR_BOUNDARIES, 4 * survey.scales.rates.sum() * equation.horizon)
+    jumps = survey.scales.rates.sum() * equation.horizon
+    for_jumps = schedule.has_barrier * min(MOST_FOR_BOUNDARIES, STEPS_PER_JUMP * jumps)
     for_exercise = AMERICAN_STEPS * schedule.is_american
     return max(FINE_STEPS * schedule.has(EXIT), math.ceil(for_jumps), for_exercise)

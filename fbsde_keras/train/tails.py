@@ -62,6 +62,8 @@ def find_tails(
             return None
         # Euler's step is poorest in the tails.
         structure = equation.structure._replace(lognormal=heavy)
+        if heavy and equation.contract and equation.contract.schedule.has_barrier:
+            structure = structure._replace(rough=True)  # Its bridge is then not exact.
         equation = type(equation)(equation.problem, structure, [f.nodes for f in equation.families])
         if (_beyond(equation, sample) > NEGLIGIBLE * sample.moment(sample.excess, 1)).any():
             equation = _with_longer_tables(equation).checked_on(found.states)
