@@ -33,6 +33,7 @@ def test_sampling_noise():
     assert_right(solve(problem, advised(short, "loosen rtol to "), max_paths=4096), 0.1045058)
 
 
+@pytest.mark.long
 def test_errors_in_the_learned_functions():
     problem = fk.FBSDE(0, 1, None, 1, None, lambda s: 2 * s.z[:, 0] ** 2, lambda x: ops.abs(x))
     short = solve(problem, 1e-3, max_iterations=40)

@@ -11,7 +11,9 @@ PAGES = {
     )
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 }
-LONG = dict.fromkeys(["contracts.md", "jumps.md", "pricing.md", "rare.md"], pytest.mark.long)
+LONG = dict.fromkeys(
+    ["contracts.md", "control.md", "jumps.md", "pricing.md", "rare.md"], pytest.mark.long
+)
 
 
 @pytest.mark.parametrize(

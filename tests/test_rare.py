@@ -27,6 +27,7 @@ def call(strike):
 
 
 @pytest.mark.xdist_group("default")
+@pytest.mark.long
 def test_a_rarer_default_costs_no_more():
     costs = []
     for rate in (1e-2, 1e-4, 1e-8):
