@@ -11,6 +11,7 @@ from keras import ops
 from scipy import stats
 
 import fbsde_keras as fk
+from experiments.errors import relative_l2
 from fbsde_keras.problems.lattice import Lattice, LogGrid, Market, evenly
 from fbsde_keras.problems.reference import known
 
@@ -165,6 +166,9 @@ def test_fit_learns_y0_before_the_events_of_time_zero():
     model.fit(epochs=6, verbose=0)
     # The European put is worth 0.47 less.
     assert model.y0.numpy() == pytest.approx(5 + 6.0428, abs=0.1)
+    z = model.policy.point(tf.fill([8, 1], 0.25), tf.constant(PRICES, tf.float32)).z
+    exact = fk.problems.bermudan_put(100, 100, 1, 12, 0.05).reference.z(0.25, PRICES)
+    assert relative_l2(z, exact) < 0.05
 
 
 @pytest.mark.long

@@ -13,8 +13,9 @@ from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 
 LAST_SOFTNESS = 0.03  # Keeps the soft maximum about half a training step from a hard one.
-# Times the usual sharpness. A rule for exercise turns on how far behind the next few rivals are.
-SHARPNESSES = (0.2, 0.4, 0.8)
+# A rule for exercise turns on how far behind the next few rivals are. They are counted at this part
+# of the usual sharpness, and then each time at twice the one before.
+SOFTEST, COUNTS = 0.2, 3
 # Past this many rivals, each one's own place is mostly noise to the blocks, and is scaled down.
 MOST_HEARD = 8
 PROBES = 32
@@ -54,7 +55,7 @@ class Race(SoftExtremes):
     Flags and fixings take no part. Assets race by their prices, or by their returns from x0.
     """
 
-    inputs, slopes = 1 + len(SHARPNESSES), len(SHARPNESSES)
+    inputs, slopes = 1 + COUNTS, COUNTS
 
     def __init__(self, equation: Equation) -> None:
         racing = _racing(equation)
@@ -78,9 +79,9 @@ class Race(SoftExtremes):
         places = (x * self._weights - centre) / unit + self._absent
         first = tf.reduce_max(places, 1, keepdims=True)
         # Twice the sharpness is a square, which is far cheaper than another exponential.
-        shares = tf.exp((places - first) * (SHARPNESSES[0] * _sharpness(left, self._count)))
+        shares = tf.exp((places - first) * (SOFTEST * _sharpness(left, self._count)))
         values, slopes = [first - math.sqrt(math.log(self._count))], []
-        for _ in SHARPNESSES:
+        for _ in range(COUNTS):
             crowd = tf.reduce_sum(shares, 1, keepdims=True)
             values.append(tf.math.log(crowd) - 1)
             slopes.append(shares * self._weights / (crowd * unit))

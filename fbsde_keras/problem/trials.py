@@ -26,9 +26,8 @@ def try_coefficients(equation: Equation) -> None:
         if term.integrates:
             try_term(equation, term)
     schedule = equation.problem.schedule
-    for k, event in enumerate(schedule.events if schedule else ()):
-        assert schedule is not None
-        first_date = None if event.dates is None else schedule.readings.array[0, k]
+    for event in schedule.events if schedule else ():
+        first_date = None if event.times is None else event.times[0]
         for term in filter(None, (event.value, event.distance)):
             try_term(equation, term, t=first_date)
 
