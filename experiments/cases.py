@@ -146,6 +146,15 @@ CONTRACTS = dict(
     ]
 )
 
+VECTOR_MARKS = dict(
+    [
+        case("crash_basket"),
+        case("crash_basket", d=100),
+        case("crash_basket", correlation=1),
+        case("svcj_call"),
+    ]
+)
+
 # Fixed before their first run, and never used to tune the solver.
 VARIANTS = dict(
     [

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 import fbsde_keras as fk
-from experiments import contracts, families, pages
+from experiments import contracts, crashes, families, pages
 
 LEAST_CONVERGED, LEAST_INSIDE, FARTHEST = 0.95, 0.93, 3.0
-FAMILIES = families.FAMILIES + contracts.FAMILIES
+FAMILIES = families.FAMILIES + contracts.FAMILIES + crashes.FAMILIES
 TOLERANCES = (1e-3, 3e-3, 1e-2)
 # These take minutes at a tighter tolerance.
 SLOW: dict[Callable, float] = {families.far_tail: 1e-2, families.jump_premium: 5e-3}

@@ -26,6 +26,20 @@ def along_paths(problem: Any, solution: fk.Solution, paths: int = 256) -> dict[s
     }
 
 
+def at_marks(problem: Any, solution: fk.Solution, paths: int = 128) -> tuple:
+    """(learned, exact) R along simulated paths, at fresh draws from one source's law of marks."""
+    sample, law, random = (
+        solution.simulate(paths, seed=1),
+        problem.jumps[0].marks,
+        np.random.default_rng(0),
+    )
+    found = []
+    for t, x in zip(sample.t[:-1], sample.x.swapaxes(0, 1).astype(float), strict=False):
+        w = random.choice(law, paths) if isinstance(law, np.ndarray) else law.rvs(paths, random)
+        found.append([r(t, x, w[:, None]) for r in (solution.r, problem.reference.r)])
+    return tuple(np.swapaxes(found, 0, 1))
+
+
 def relative_l2(learned: np.ndarray, exact: np.ndarray) -> float:
     return float(np.linalg.norm(learned - exact) / np.linalg.norm(exact))
 

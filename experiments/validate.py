@@ -13,20 +13,24 @@ import numpy as np
 from absl import app, flags
 
 import fbsde_keras as fk
-from experiments import cases, contracts, coverage, curves, errors, families, pages
+from experiments import cases, contracts, coverage, crashes, curves, errors, families, pages
 
-CASES = cases.LIBRARY | cases.VARIANTS | cases.CONTRACTS
+CASES = cases.LIBRARY | cases.VARIANTS | cases.CONTRACTS | cases.VECTOR_MARKS
 SEEDS = flags.DEFINE_list("seeds", "101,102,103", "Seeds for the library; variants take the first.")
 ONLY = flags.DEFINE_string(
     "only", None, "Solves the cases that match this pattern, and writes nothing."
 )
 PARTS = flags.DEFINE_list(
-    "parts", "library,random,contracts,random_contracts", "Which tables to make."
+    "parts",
+    "library,random,contracts,random_contracts,vector_marks,random_crashes",
+    "Which tables to make.",
 )
 DRAW_SEED = flags.DEFINE_integer("draw_seed", 1, "Fixes the random problems.")
 DRAWS = flags.DEFINE_integer("draws", 16, "Random problems from each family.")
 KNOTS, KNOTS_INSIDE = 40, 36  # A 95% interval holds in fewer for one set of dates in twenty.
 FIELD_LIMITS = {"z": 0.05, "r": 0.05, "u": 0.02}
+# With vector marks R is checked at each mark, and jumps leave Z a hundredth of Y's variance.
+VECTOR_LIMITS = {"z": 0.1, "r": 0.1}
 
 
 def measure(job: tuple[str, int]) -> dict[str, Any]:
@@ -51,6 +55,8 @@ def measure(job: tuple[str, int]) -> dict[str, Any]:
             for k, pair in errors.along_paths(problem, solution).items()
         },
     }
+    if name in cases.VECTOR_MARKS:  # R at each mark takes the place of its mean.
+        row["r"] = errors.relative_l2(*errors.at_marks(problem, solution))
     if exact.objective is not None:
         row["objective"] = abs(solution.objective / exact.objective - 1)
     print(
@@ -89,14 +95,12 @@ def summarise(name: str, runs: list[dict[str, Any]]) -> list[str]:
 def broken_promises(runs: list[dict[str, Any]], covered: float) -> list[str]:
     broken = [f"the bars cover only {covered:.0%}"] * (covered < 0.9 and len(runs) >= 100)
     for run in runs:
+        limits = VECTOR_LIMITS if run["name"] in cases.VECTOR_MARKS else FIELD_LIMITS
         checks = {
             "did not converge": not run["converged"],
             "is outside its tolerance": max(run["error"], run.get("objective", 0)) > run["allowed"],
             "is over three bars off": max(run["bars off"]) > 3,
-            **{
-                f"has {k} off by {run.get(k, 0):.1%}": run.get(k, 0) > v
-                for k, v in FIELD_LIMITS.items()
-            },
+            **{f"has {k} off by {run.get(k, 0):.1%}": run.get(k, 0) > v for k, v in limits.items()},
         }
         broken += [f"{run['name']} {what}" for what, failed in checks.items() if failed]
     return broken
@@ -162,6 +166,8 @@ def main(_: list[str]) -> None:
         "random": lambda pool: random(pool, families.FAMILIES),
         "contracts": lambda pool: fixed_cases(pool, cases.CONTRACTS),
         "random_contracts": lambda pool: random(pool, contracts.FAMILIES),
+        "vector_marks": lambda pool: fixed_cases(pool, cases.VECTOR_MARKS),
+        "random_crashes": lambda pool: random(pool, crashes.FAMILIES),
     }
     with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count() or 1)) as pool:
         for part in PARTS.value:

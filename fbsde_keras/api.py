@@ -78,7 +78,7 @@ def solve(
         monitor = stack.enter_context(contextlib.closing(Monitor(progress and chief)))
         with monitor.timing("set-up"):
             stored = folder.read() if folder else None
-            if folder:  # A Levy density's cut-off must be the one that a stored result used.
+            if folder:  # The tables of marks must be those that a stored result used.
                 settings = settings_for(stored, settings, folder)
             format_1 = stored is not None and isinstance(stored.problem, Fingerprint)
             formulation = formulate(problem, settings.dtype, settings.rtol, not format_1)

@@ -10,7 +10,7 @@ from scipy import stats
 
 import fbsde_keras as fk
 from experiments import cases
-from fbsde_keras.problem import marks
+from fbsde_keras.marks import scalar
 
 
 def solve(problem, rtol, **options):
@@ -118,7 +118,7 @@ def test_the_quadrature_of_a_step_that_moves():
 @pytest.mark.long
 def test_marks_too_rare_to_tabulate(monkeypatch):
     """As for a law whose farthest quantiles SciPy can't give. This one's table ends near 21."""
-    monkeypatch.setattr(marks, "FARTHEST_SCORE", marks.WIDEST_SCORE)
+    monkeypatch.setattr(scalar, "FARTHEST_SCORE", scalar.WIDEST_SCORE)
 
     def beyond(level):
         jumps = fk.Jumps(1e-5 * np.exp(-level), lambda s, w: w, stats.expon(level), False)

@@ -2,8 +2,17 @@ import re
 
 from conftest import ROOT
 
-ORDER = ["errors", "runtime", "data", "compiled", "files", "capture", "problem", "simulate"]
-ORDER += ["networks", "estimate", "formulation", "serving", "train", "solver", "storage"]
+ORDER = ["errors", "runtime", "data", "compiled", "files", "capture", "marks", "problem"]
+ORDER += [
+    "simulate",
+    "networks",
+    "estimate",
+    "formulation",
+    "serving",
+    "train",
+    "solver",
+    "storage",
+]
 ORDER += ["results", "api"]
 SOURCES = {path: path.read_text("utf-8") for path in (ROOT / "fbsde_keras").rglob("*.py")}
 

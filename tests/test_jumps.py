@@ -7,7 +7,8 @@ from scipy import special, stats
 
 import fbsde_keras as fk
 from experiments.errors import relative_l2
-from fbsde_keras.problem.marks import Basis, tabulate
+from fbsde_keras.marks.basis import scalar_basis
+from fbsde_keras.marks.scalar import tabulate
 from fbsde_keras.problems.jumps import proportional
 from fbsde_keras.problems.reference import known
 
@@ -34,7 +35,7 @@ def test_tables_keep_the_law_and_the_basis_is_orthonormal(name):
     for atoms, weights in ((law.atoms, law.weights), law.rule):
         np.testing.assert_allclose(weights @ atoms, mean, atol=1e-5)
         np.testing.assert_allclose(weights @ (atoms - mean) ** 2, variance, rtol=1e-4)
-    basis = Basis(law, 8)
+    basis = scalar_basis(law, 8)
     np.testing.assert_allclose(
         basis.table.T * law.weights @ basis.table, np.eye(basis.size), atol=1e-8
     )

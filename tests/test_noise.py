@@ -4,7 +4,7 @@ from helpers import assert_mean, forward
 from scipy import stats
 
 import fbsde_keras as fk
-from fbsde_keras.problem.marks import alias_table
+from fbsde_keras.marks.law import alias_table
 from fbsde_keras.simulate.noise import Noise
 
 

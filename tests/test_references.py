@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from helpers import assert_mean
 
 from experiments import cases
 from experiments.families import black
@@ -14,6 +15,7 @@ VALUES = [
     ("merton_basket", {}, 0.167388),
     ("merton_basket", {"d": 100}, 0.143900),
     ("merton_basket", {"d": 100, "strike": 1.05}, 0.022276),
+    ("crash_basket", {}, 8.673049),
     ("kou_call", {}, 9.147317),
     ("coupled_merton", {}, 0.2714569),
     ("variance_gamma_call", {}, 0.1331402),
@@ -95,7 +97,20 @@ def test_square_root_models_where_they_meet_others():
     assert problems.cev_call(1, 1, 1, 0.2, 0.99).reference.y0 == pytest.approx(0.079656, abs=1e-6)
 
 
+def test_svcj_against_a_simulation_where_the_variance_moves_by_jumps_alone():
+    """Given the jumps, the price is then log-normal."""
+    random, paths, (v0, theta, kappa, rate) = np.random.default_rng(0), 400_000, (0.04, 0.03, 3, 2)
+    happen = np.arange(14) < random.poisson(rate, (paths, 1))
+    rises = random.exponential(0.2, happen.shape) * happen
+    moves = random.normal(-0.08, 0.08, happen.shape) * happen - 0.5 * rises
+    variance = theta - (v0 - theta) * np.expm1(-kappa) / kappa
+    variance -= (rises * np.expm1(-kappa * random.uniform(size=happen.shape))).sum(1) / kappa
+    forward = 100 * np.exp(moves.sum(1) - rate * (np.exp(-0.08 + 0.0032) / 1.1 - 1))
+    exact = problems.svcj_call(xi=1e-3, rho=0, rate=rate, variance_jump=0.2).reference.y0
+    assert_mean(black(forward, 100 * np.exp(-0.03), variance) - forward + 100, exact)
+
+
 def test_validation_covers_the_whole_library():
     assert set(problems.__all__) - {
-        name.split()[0] for name in cases.LIBRARY | cases.CONTRACTS
+        name.split()[0] for name in cases.LIBRARY | cases.CONTRACTS | cases.VECTOR_MARKS
     } == {"xva"}

@@ -35,6 +35,7 @@ class Estimator:
         bias: A bound on the bias that more training could remove, [k].
         floor: A bound on the error that nothing in a solve can remove, [k].
         floor_causes: Its main cause and the remedy, for each component.
+        scatter: The 95% half-width of a random error that more paths don't reduce, [k].
         unseen: What a payoff that no path reached may add, [k]. It counts in the bar alone.
         gap: What a better rule for exercise could gain. The estimate is in its middle.
         finest_base: The most steps that the coarsest grid may be refined to.
@@ -51,7 +52,7 @@ class Estimator:
     ) -> None:
         """`spread` is the quantity's size should it be zero; `work` is for one step of one path."""
         self._goal, self._spread, self._work, self._report = goal, spread, work, report
-        self.bias, self.floor, self.unseen = np.zeros((3, len(spread)))
+        self.bias, self.floor, self.scatter, self.unseen = np.zeros((4, len(spread)))
         self.floor_causes = [ROUNDING] * len(spread)
         self.gap, self.finest_base = Gap(*np.zeros((2, len(spread)))), FINEST_BASE
         self.step_remedy = "Smooth the coefficients"
@@ -65,7 +66,8 @@ class Estimator:
     @property
     def estimate(self) -> Estimate:
         found = self.ladder.estimate(self.learned + self.floor + self.unseen)
-        return found._replace(value=found.value + (self.gap.above - self.gap.below) / 2)
+        value = found.value + (self.gap.above - self.gap.below) / 2
+        return found._replace(value=value, sampling=np.hypot(found.sampling, self.scatter))
 
     @property
     def tolerance(self) -> Array:
@@ -90,16 +92,17 @@ class Estimator:
         """Works until the tolerance is met, or until more work would not meet it."""
         first_base = self.ladder.base
         while True:
-            ladder, estimate, room = self.ladder, self.estimate, self._room()
+            ladder, estimate, room = self.ladder, self.ladder.estimate(self.floor), self._room()
             # The error that shows must meet the aim; the bar, which allows for more, the tolerance.
             shown = np.hypot(ladder.value_noise, estimate.step)
             short = (shown > room) | (estimate.noise > room / AIM)
             if not short.any():
                 return
             self._report(f"{ladder.paths:,} paths of {estimate.steps} steps")
-            excess = np.max(
-                ladder.clear_step_bias[short] / (STEP_SHARE * room[short] + 1e-300), initial=0
-            )
+            # While more paths are needed anyway, they will settle a doubtful bias at no cost.
+            early = (ladder.value_noise > room) & (ladder.paths < self.most_paths)
+            bias = np.where(early, ladder.certain_step_bias, ladder.clear_step_bias)
+            excess = np.max(bias[short] / (STEP_SHARE * room[short] + 1e-300), initial=0)
             if excess > 1 and ladder.base < self.finest_base:
                 # What extrapolation leaves falls fourfold when the steps are doubled.
                 self._start(ladder.finer(2 if excess < 4 or 4 * ladder.base > FINEST_BASE else 4))
@@ -134,7 +137,7 @@ class Estimator:
         if self.tolerance[k] > self._goal.atol and reached * self._goal.rtol < 0.5:
             looser = f"loosen rtol to {_up(reached * self._goal.rtol):g}"
         # The step bias that shows may be noise, which more paths would remove.
-        noise = estimate.noise - self.ladder.clear_step_bias
+        noise = self.ladder.estimate(self.floor).noise - self.ladder.clear_step_bias
         wanted = _up(max(2 * estimate.paths, 2 * self.paths_needed(self._room())))
         causes = [
             (
@@ -151,6 +154,11 @@ class Estimator:
                 "what a better rule for exercise could gain. Raise max_iterations",
             ),
             (self.floor, self.floor_causes[k]),
+            (
+                self.scatter,
+                "the sample that stands for a law of vector marks. Give a large sample as "
+                "scenarios, which are then the law itself",
+            ),
         ]
         cause = max(causes, key=lambda pair: pair[0][k])[1]
         return [f"The error of {which} is mostly {cause}, or {looser}."]
@@ -158,6 +166,10 @@ class Estimator:
     def _room(self) -> Array:
         """What noise and step bias should come down to. Beside a large bias, less is no use."""
         tolerance, other = self.tolerance - self.unseen, self.learned + self.floor
+        free = np.maximum(tolerance - other, 0)
+        other = (
+            other + np.maximum(free, self.scatter) - np.sqrt(np.fmax(free**2 - self.scatter**2, 0))
+        )
         return np.where(
             other > tolerance, other / 2, np.maximum(AIM * (tolerance - other), other / 8)
         )

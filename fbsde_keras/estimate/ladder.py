@@ -117,6 +117,11 @@ class Ladder:
         return self._factor * self._leftover(-2)
 
     @property
+    def certain_step_bias(self) -> Array:
+        """The same beyond three standard errors, which repeated looks seldom pass by chance."""
+        return self._factor * self._leftover(-3)
+
+    @property
     def _factor(self) -> Array:
         """The bias over the leftover, from the order that the three grids show."""
         first, second = np.diff(self.means[[COARSE, MIDDLE, FINE]], axis=0)

@@ -49,6 +49,7 @@ class Batch(NamedTuple):
         x: Where the path ended, after any events there, [B, d].
         tilt: The integral of the squared drift given to W, [B].
         variation: The sum of the squared steps of Z's and R's martingale, carried to the start.
+        likelihood: The path's weight under importance sampling, [B, 1].
         stop: With events, a `Stop`.
     """
 
@@ -58,6 +59,7 @@ class Batch(NamedTuple):
     x: Array
     tilt: Array
     variation: Array
+    likelihood: Array
     stop: Any
 
     @property
@@ -83,7 +85,6 @@ class _Sums(NamedTuple):
     Attributes:
         weight: How a change in Y here changes Y at the start, [B, stored rows, n].
         predicted: Y as the scheme has moved it since the value block was last read.
-        likelihood: The path's weight under importance sampling, [B, 1].
     """
 
     weight: Tensor
@@ -257,5 +258,5 @@ class ValueSampler:
         correction = sums.correction + at_start(sums.weight, end.payoff - sums.predicted)
         last, x = end.passage, end.passage.x if end.passage else end.x
         stopped = Stop(last.arrival, x, last.running, end.after, sums.weight) if last else ()
-        found = Batch(sums.start, correction, sums.curvature, x, sums.tilt, sums.variation, stopped)
-        return found, end.fault
+        sizes = sums.tilt, sums.variation, sums.likelihood
+        return Batch(sums.start, correction, sums.curvature, x, *sizes, stopped), end.fault

@@ -228,7 +228,7 @@ class Sensitivity:
                 )
                 chosen = repeat(tf.one_hot(place, family.sources, dtype=equation.dtype))
                 rate = tf.reduce_sum(rate * chosen, 1, keepdims=True) * family.sources
-            move = family.size(point, repeat(w) if w.shape.rank else w).move(chosen)
+            move = family.size(point, repeat(w) if w.shape.rank > 1 else w).move(chosen)
             change = own(rate * (self._value(point.x + move) - here))
             total += change - along(rate * move)
         return total

@@ -9,9 +9,9 @@ import tensorflow as tf
 from fbsde_keras.capture import tracing
 from fbsde_keras.capture.graph import Graph
 from fbsde_keras.errors import Array
+from fbsde_keras.marks.basis import Hinges
 from fbsde_keras.networks.functions import Functions, Wanted
 from fbsde_keras.problem.equation import LEARNED, Equation
-from fbsde_keras.problem.marks import hinges
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor, finite
 from fbsde_keras.simulate.euler import Moment
@@ -25,12 +25,12 @@ class Frozen(NamedTuple):
 
     Attributes:
         graph: From t and x to y, z, u and each family's r, stored as in a `Point`.
-        bases: For each family, the `Basis` of its r, as its ends, corners and mixing.
+        bases: For each family, the `Basis` of its r, as its hinges and its mixing.
     """
 
     graph: Graph
     y0: Array
-    bases: Sequence[Sequence[Array]]
+    bases: Sequence[tuple[Hinges, Array]]
 
 
 def freeze(policy: Functions) -> Frozen:
@@ -40,7 +40,7 @@ def freeze(policy: Functions) -> Frozen:
         return _listed(policy.point(inputs["t"], inputs["x"], groups=None))
 
     graph = tracing.capture(fields, {"t": (None, 1), "x": (None, equation.d)}, equation.dtype)
-    bases = [(f.basis.ends, f.basis.corners, f.basis.mixing) for f in equation.families]
+    bases = [(f.basis.hinges, f.basis.mixing) for f in equation.families]
     return Frozen(graph, policy.y0.numpy(), bases)
 
 
@@ -51,10 +51,8 @@ class FrozenPolicy(Functions):
         super().__init__(equation)
         self._graph, self._y0 = frozen.graph, frozen.y0
         self._to_own_basis = [
-            (family.basis.table.T * family.law.weights)
-            @ hinges(family.law.atoms, *old[:2])
-            @ old[2]
-            for family, old in zip(equation.families, frozen.bases, strict=True)
+            (family.basis.table.T * family.law.weights) @ hinges.mixed(family.law.atoms, mixing)
+            for family, (hinges, mixing) in zip(equation.families, frozen.bases, strict=True)
         ]
         self.built = True
 

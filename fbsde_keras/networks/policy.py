@@ -15,6 +15,7 @@ from fbsde_keras.networks.envelope import Envelope, Tails
 from fbsde_keras.networks.extremes import Race, SoftExtremes
 from fbsde_keras.networks.fade import Fade
 from fbsde_keras.networks.functions import Functions, Wanted
+from fbsde_keras.networks.returns import log_index
 from fbsde_keras.networks.scales import Scales, width_divisor
 from fbsde_keras.problem.equation import LEARNED, Equation
 from fbsde_keras.problem.state import Point
@@ -97,7 +98,8 @@ class Policy(Functions):
         self.start = self._weight("y0", np.zeros(equation.n))
         rows, d = equation.rows, equation.d
         self._indexed = d > 1 and not rows.separable and rows.n <= MOST_INDEXED
-        self._summaries = 2 + rows.n * (1 + self._indexed)
+        self.by_returns = self._indexed and equation.problem.sizes.k > 0
+        self._summaries = 2 + rows.n * (1 + self._indexed + self.by_returns)
         self._summaries += sum(each.inputs for each in (self.extremes, calendar) if each)
         self._inputs = self._summaries + d + CLOCK_INPUTS * design.clocked
         self._skip = 2 if rows.separable else self._summaries + d * (d <= WIDEST_SKIP)
@@ -288,6 +290,8 @@ class Policy(Functions):
             parts.append(
                 scaled(tf.matmul(centred, scales.slope, transpose_b=True), scales.index_std, 1)
             )
+        if self.by_returns:
+            parts.append(scaled(log_index(x, scales)[0], scales.index_std, 1))
         extreme_slopes: list[Tensor] = []
         if self.extremes:
             extremes, extreme_slopes = self.extremes.read(x, left, scales)

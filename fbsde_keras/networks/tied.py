@@ -9,12 +9,14 @@ import tensorflow as tf
 
 from fbsde_keras.networks.extremes import Race
 from fbsde_keras.networks.policy import Features, Policy
+from fbsde_keras.networks.returns import log_index
 from fbsde_keras.networks.scales import Scales, width_divisor
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.simulate.euler import SecondOrder
 from fbsde_keras.simulate.rollout import Choice
 
+CRASH_WEIGHT = 3  # Of a vector mark's component, beside one of W's. It leaves Z less noise.
 MOST_BY_COMPONENT = 64  # Up to this many, Y gets a curvature along each component of X.
 
 
@@ -23,13 +25,14 @@ class TiedPolicy(Policy):
 
     Z and R are each a block's own output, plus what they would be if Y were linear in x. The
     block mixes that slope from guesses: g's gradient at x, its mean gradient, and those of
-    the soft maximum and minimum, and of what the events pay.
+    an index of returns, of the soft maximum and minimum, and of what the events pay.
     """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         equation, n = self.equation, self.equation.n
         guesses = 2 + sum(each.slopes for each in (self.extremes, self.calendar) if each)
+        guesses += self.by_returns
         z_entries = equation.rows.stored * equation.m
         several = equation.m > 1 and not equation.rows.separable
         # In a race, Y's curvature along a component is about in proportion to its slope.
@@ -58,11 +61,14 @@ class TiedPolicy(Policy):
             equation.at_rest(point.t, point.x, features.g, u)._replace(lead=point.lead)
         )
         guesses = [equation.jacobian(equation.final, point.x), scales.slope[None]]
+        guesses += [log_index(point.x, scales)[1]] if self.by_returns else []
         guesses += [each[:, None] * scales.spread[:, None] for each in features.extreme_slopes]
         guesses += features.outlook.slopes if features.outlook else []
         # Each entry's scale if all shared Y's variance equally, and less where there are many.
         noises = 1 if rows.separable else max(1, equation.m + equation.l)
-        unit = rows.across(volatility / (math.sqrt(noises) * width_divisor(noises)))
+
+        def shared_by(count: int) -> Tensor:
+            return rows.across(volatility / (math.sqrt(count) * width_divisor(count)))
 
         def outputs(name: str, like: Sequence[Tensor]) -> tuple[list[Tensor], Iterator[Tensor]]:
             """A block's own outputs, shaped as `like`, and then its factors, [B, n] each."""
@@ -85,7 +91,9 @@ class TiedPolicy(Policy):
                 fade = self.fade.at(sigma, scales.x_std)[:, None]
                 own, exposure = own * fade, exposure * tf.reduce_mean(tf.square(fade), 2)
             mixed = slope(factors)
-            z = own * unit + sigma.pull(mixed)
+            z = own * shared_by(noises + CRASH_WEIGHT * equation.problem.sizes.k) + sigma.pull(
+                mixed
+            )
             exposure += rows.total(tf.square(z))
             weights |= {"all_of_w": next(factors), "along_z": next(factors)}
             by_component = list(factors)
@@ -96,11 +104,13 @@ class TiedPolicy(Policy):
             for index, family in enumerate(equation.families):
                 # Higher basis functions are wigglier, and carry less of R.
                 fading = np.minimum(1, 1.5 / (1 + np.arange(family.basis.size)))[:, None]
+                # A jump with a vector mark moves many components, and counts as much as all of W.
+                among = equation.l + bool(equation.m) if family.law.k else noises
                 if self.tails:
                     own_unit = rows.across(envelope)[:, :, None] * r_scales[index]
-                    own_unit /= width_divisor(noises)
+                    own_unit /= width_divisor(among)
                 else:
-                    own_unit = (unit / tf.sqrt(rates[index]))[:, :, None] * fading
+                    own_unit = (shared_by(among) / tf.sqrt(rates[index]))[:, :, None] * fading
                 r.append(owns[index] * own_unit + family.pull(rest, slope(factors)))
                 if not self.tails:
                     exposure += rows.total(tf.reduce_sum(tf.square(r[-1]), 2) * rates[index])

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +12,6 @@ from fbsde_keras.data import Data
 from fbsde_keras.errors import Array
 from fbsde_keras.problem.captured import Captured
 from fbsde_keras.problem.equation import LEARNED, Equation
-from fbsde_keras.problem.family import Nodes
 from fbsde_keras.problem.state import Point
 from fbsde_keras.problem.structure import Structure
 from fbsde_keras.runtime import Tensor
@@ -25,7 +25,7 @@ class Adjoint(Equation):
     """Y is the marginal value of X: f is the x-gradient of H at fixed u, and g that of G."""
 
     def __init__(
-        self, problem: Captured, structure: Structure, nodes: Sequence[Nodes] | None = None
+        self, problem: Captured, structure: Structure, nodes: Sequence[Any] | None = None
     ) -> None:
         super().__init__(problem, structure, nodes)
         for jumps in problem.jumps:
@@ -85,11 +85,7 @@ class Adjoint(Equation):
         if self.m:
             terms.append(self.diffusion(point).trace(point.z))
         for family, r in zip(self.families, point.r, strict=True):
-            weighted = r * family.rate(point)[:, None, None]
-            pairs = zip(family.node_sizes(point), family.projection, strict=True)
-            terms.append(
-                sum(size.trace(tf.reduce_sum(weighted * row.tensor, 2)) for size, row in pairs)
-            )
+            terms.append(family.paired(point, r * family.rate(point)[:, None, None]))
         return terms
 
     def hamiltonian(self, point: Point) -> Tensor:

@@ -11,11 +11,14 @@ import tensorflow as tf
 from fbsde_keras import compiled
 from fbsde_keras.capture.graph import Read
 from fbsde_keras.errors import Array, brief
+from fbsde_keras.marks.basis import scalar_basis
+from fbsde_keras.marks.given import law_of
+from fbsde_keras.marks.law import Law
+from fbsde_keras.marks.ridges import blank_basis
+from fbsde_keras.marks.sources import Sources
 from fbsde_keras.problem import coefficient
 from fbsde_keras.problem.coefficient import Coefficient, Shape
-from fbsde_keras.problem.integrand import with_breaks
-from fbsde_keras.problem.levy import LevyDensity
-from fbsde_keras.problem.marks import UNMARKED, Law, Sources, tabulate
+from fbsde_keras.problem.integrand import with_integrands
 from fbsde_keras.problem.schedule import Schedule, capture_events
 from fbsde_keras.problem.state import Sizes, State
 from fbsde_keras.problem.statement import FBSDE, Box, Control, Jumps, Problem
@@ -23,7 +26,9 @@ from fbsde_keras.problem.term import Term
 
 MOST_COMPONENTS = 10_000
 MOST_WHOLE_ENTRIES = 2**21  # Of Z and R as the matrices that coefficients read.
-CUTOFF_SHARE = 0.1  # Of rtol: what replacing a Levy density's small jumps may change.
+# R has a block output for each function of its basis, so past this many of its entries it gets the
+# second number of them. Vector marks get one more for each component.
+FEW_ENTRIES, SCALAR_FUNCTIONS, VECTOR_FUNCTIONS = 16, (8, 5), (21, 5)
 
 
 class CapturedJumps(NamedTuple):
@@ -71,7 +76,7 @@ class Captured:
 def capture_problem(
     problem: Problem, dtype: Any = "float32", rtol: float = 1e-3, rates: Sequence[float] = ()
 ) -> Captured:
-    """`rtol` sets the cut-off of Levy densities, with each family's usual rate if that is known."""
+    """`rtol` sets the tables of marks. A Levy density's needs its family's usual rate too."""
     if not isinstance(problem, FBSDE | Control):
         hint = " Call it to get the problem." * callable(problem)
         raise TypeError(
@@ -116,7 +121,8 @@ class _Capturing:
         check_size("x0", d, MOST_COMPONENTS, "components")
         self.m = 0 if problem.diffusion is None else problem.brownian_dim or d
         pairs = zip(problem.jumps, rates or [1.0] * len(problem.jumps), strict=True)
-        self.laws = [_law(*pair, problem.horizon, CUTOFF_SHARE * rtol) for pair in pairs]
+        tables = [law_of(j.marks, problem.horizon * _slowest(j, usual), rtol) for j, usual in pairs]
+        self.laws, self.identities = [law for law, _ in tables], [marks for _, marks in tables]
         self.counts = [1 if callable(jumps.rate) else len(jumps.rate) for jumps in problem.jumps]
         self._captured: dict[str, Coefficient] = {}
         self._sources: dict[tuple[int, ...], tuple[Sources, ...]] = {}
@@ -151,7 +157,7 @@ class _Capturing:
         terms |= self._running_terms()
         bounds = np.array(problem.bounds) if isinstance(problem, Control) else np.zeros((2, 0))
         every, sizes = [*terms.values(), *(each.size for each in jumps)], self.sizes
-        sources = tuple(with_breaks(each, every, sizes.l, self.dtype) for each in sizes.sources)
+        sources = tuple(with_integrands(each, every, sizes) for each in sizes.sources)
         sizes = sizes._replace(sources=sources)
         horizon, dtype = problem.horizon, self.dtype
         schedule = capture_events(problem.events, horizon, self._of_state, d, self.n, dtype)
@@ -161,10 +167,9 @@ class _Capturing:
     def sizes(self) -> Sizes:
         counts = tuple(self.counts)
         if counts not in self._sources:
-            # R has a block output for each basis function, so many sources get fewer of them.
-            basis_size = 8 if self.n * sum(counts) <= 16 else 5
+            many = self.n * sum(counts) > FEW_ENTRIES
             pairs = zip(self.laws, counts, strict=True)
-            self._sources[counts] = tuple(Sources(*pair, basis_size, self.dtype) for pair in pairs)
+            self._sources[counts] = tuple(_sources(*pair, many, self.dtype) for pair in pairs)
         return Sizes(self.d, self.n, self.m, self.controls, self._sources[counts])
 
     def _check_entries(self) -> None:
@@ -197,7 +202,9 @@ class _Capturing:
         def arguments(read: Read) -> tuple:
             return State(read, self.allowed), read("w")
 
-        specs = self.sizes.specs() | {"w": (None, self.counts[index])}
+        specs = self.sizes.specs() | {
+            "w": (None, self.counts[index], *self.laws[index].atoms.shape[1:])
+        }
         name, term = f"{self._prefix(index)}size", self.problem.jumps[index].size
         return self._capture(name, term, arguments, specs)
 
@@ -229,18 +236,20 @@ class _Capturing:
 
     def _family(self, index: int) -> CapturedJumps:
         jumps, d, count = self.problem.jumps[index], self.d, self.counts[index]
-        rate, size = self._rate(index).expecting("[B, l]", (count,)), self._size(index)
+        rate = self._rate(index).expecting("[B, l]", (count,))
         if rate.integrates:
             raise ValueError(f"{rate.name} can't call s.integrate, which itself reads the rates.")
-        shapes, expected = [(d, count)], f"[B, d, l] = [B, {d}, {count}]"
-        whole_or_diagonal = _per_component(size, d) if count in (1, d) else []
-        expected += f" or [B, {d}]" * bool(whole_or_diagonal)
-        size = size.expecting(expected, *shapes, *whole_or_diagonal)
-        if size.shape == (1,) and not whole_or_diagonal:
-            raise ValueError(f"{size.name} must give {expected}; got one number.")
-        law, levy = self.laws[index], isinstance(jumps.marks, LevyDensity)
-        marks = jumps.marks.profile() if levy else np.array([law.atoms, law.weights])
-        return CapturedJumps(rate, size, jumps.compensated, jumps.marks is not None, marks)
+        try:
+            size = _checked_size(self._size(index), d, count)
+        except ValueError as error:
+            if not (k := self.laws[index].k):
+                raise
+            raise ValueError(
+                f"{error} Its marks have k = {k} components, so w is [B, l, k] = "
+                f"[B, {count}, {k}], and w[:, 0] is the first source's."
+            ) from None
+        marked = jumps.marks is not None
+        return CapturedJumps(rate, size, jumps.compensated, marked, self.identities[index])
 
     def _diffusion(self) -> Coefficient:
         problem, d, m = self.problem, self.d, self.m
@@ -287,8 +296,22 @@ def _per_component(term: Coefficient, d: int) -> list[Shape]:
     return [(d,)] if "x" in term.reads else [(d,), (1,)]
 
 
-def _law(jumps: Jumps, usual: float, horizon: float, distortion: float) -> Law:
-    if isinstance(jumps.marks, LevyDensity):
-        slowest = usual if callable(jumps.rate) else min(jumps.rate[jumps.rate > 0], default=1.0)
-        return jumps.marks.tabulate(horizon * slowest, distortion)
-    return UNMARKED if jumps.marks is None else tabulate(jumps.marks)
+def _checked_size(size: Coefficient, d: int, count: int) -> Coefficient:
+    whole_or_diagonal = _per_component(size, d) if count in (1, d) else []
+    expected = f"[B, d, l] = [B, {d}, {count}]" + f" or [B, {d}]" * bool(whole_or_diagonal)
+    size = size.expecting(expected, (d, count), *whole_or_diagonal)
+    if size.shape == (1,) and not whole_or_diagonal:
+        raise ValueError(f"{size.name} must give {expected}; got one number.")
+    return size
+
+
+def _slowest(jumps: Jumps, usual: float) -> float:
+    """The lowest of a family's rates that are not zero."""
+    return usual if callable(jumps.rate) else min(jumps.rate[jumps.rate > 0], default=1.0)
+
+
+def _sources(law: Law, count: int, many: bool, dtype: str) -> Sources:
+    """A basis for vector marks is fitted later, to the problem's functions."""
+    if law.k:
+        return Sources(law, count, blank_basis(law, law.k + VECTOR_FUNCTIONS[many]), dtype)
+    return Sources(law, count, scalar_basis(law, SCALAR_FUNCTIONS[many]), dtype)

@@ -15,10 +15,12 @@ from fbsde_keras.problem.boundaries import Boundaries, find_boundaries, find_pro
 from fbsde_keras.problem.captured import Captured, check_size
 from fbsde_keras.problem.coefficient import Coefficient
 from fbsde_keras.problem.contract import Contract
-from fbsde_keras.problem.family import MOST_NODES, Family, Nodes, fit_nodes
+from fbsde_keras.problem.family import MOST_NODES, Family
 from fbsde_keras.problem.layout import Loading, Rows
+from fbsde_keras.problem.scalar_family import ScalarFamily
 from fbsde_keras.problem.state import Point, State, read_input
 from fbsde_keras.problem.structure import Structure
+from fbsde_keras.problem.vector_family import VectorFamily
 from fbsde_keras.runtime import Tensor
 
 MOST_ENTRIES = 2**18
@@ -45,7 +47,7 @@ class Equation:
     learned_controls = 0
 
     def __init__(
-        self, problem: Captured, structure: Structure, nodes: Sequence[Nodes] | None = None
+        self, problem: Captured, structure: Structure, nodes: Sequence[Any] | None = None
     ) -> None:
         """Without `nodes`, each family's are fitted at probes."""
         self.problem, self.structure, self.terms = problem, structure, problem.terms
@@ -69,14 +71,12 @@ class Equation:
 
     @functools.cached_property
     def families(self) -> list[Family]:
-        pairs = list(zip(self.problem.jumps, self._sources, strict=True))
-        nodes = self._nodes or [
-            fit_nodes(jumps.size, sources, self.evaluate, self.probes(MOST_NODES), None)
-            for jumps, sources in pairs
-        ]
+        nodes = self._nodes or [None] * len(self._sources)
         return [
-            Family(*pair, self.d, self.evaluate, own)
-            for pair, own in zip(pairs, nodes, strict=True)
+            VectorFamily(jumps, sources, self.evaluate, self.probes, own)
+            if sources.law.k
+            else ScalarFamily(jumps, sources, self.evaluate, self.probes(MOST_NODES), own)
+            for jumps, sources, own in zip(self.problem.jumps, self._sources, nodes, strict=True)
         ]
 
     @property
@@ -100,6 +100,7 @@ class Equation:
         """Every number in which a problem of the same form could differ."""
         graphs = [each for term in self.problem.coefficients for each in term.graph.data]
         marks = [each for family in self.families for each in family.data]
+        marks += [part for each in self._sources if self.integrates for part in each.rule]
         region = [self.corner, self.extent] * self.over_region
         return [
             self.start,
@@ -114,6 +115,11 @@ class Equation:
         ]
 
     @property
+    def integrates(self) -> bool:
+        """Whether any coefficient calls `s.integrate`."""
+        return any(term.integrates for term in self.problem.coefficients)
+
+    @property
     def entries(self) -> int:
         """How many numbers Z and R take on one path."""
         return self.rows.stored * (self.m + sum(s.count * s.basis.size for s in self._sources))
@@ -124,11 +130,11 @@ class Equation:
         loadings = [self.terms["diffusion"], *(jumps.size for jumps in self.problem.jumps)]
         # XLA fuses most of a matrix, and of the nodes of an integral, into what reads them.
         matrices = sum(int(np.prod(term.shape)) for term in loadings if term.batched) // 4
-        integrates = any(term.integrates for term in self.problem.coefficients)
-        integrals = 32 * self.n * self.l * integrates
+        integrals = 32 * self.n * self.l * self.integrates
+        marks = sum(each.count * each.law.k for each in self._sources)
         events = self.contract.events if self.contract else ()
         normals = sum(event.distance.shape[0] * self.d for event in events if event.distance)
-        return integrals + self.entries + self.rows.stored * self.d + matrices + normals
+        return integrals + self.entries + self.rows.stored * self.d + matrices + normals + marks
 
     @property
     def forward_reads(self) -> frozenset[str]:
@@ -157,19 +163,8 @@ class Equation:
 
     def checked_on(self, states: Point) -> "Equation":
         """Itself if each family's nodes fit its size at these states, or else with more nodes."""
-        nodes = [family.nodes for family in self.families]
-        for index, (family, sources) in enumerate(zip(self.families, self._sources, strict=True)):
-            if len(family.law.atoms) == 1 or len(family.nodes.marks) == MOST_NODES:
-                continue
-            if len(rows := family.misfits(states)):
-                # From the worst to the mildest, which may each miss for another reason.
-                chosen = rows[np.linspace(0, len(rows) - 1, min(len(rows), MOST_NODES), dtype=int)]
-                missed = states.map(functools.partial(tf.gather, indices=chosen))
-                nodes[index] = fit_nodes(
-                    family.size_term, sources, self.evaluate, missed, family.nodes
-                )
-        pairs = zip(nodes, self.families, strict=True)
-        if all(len(new.marks) <= len(family.nodes.marks) for new, family in pairs):
+        nodes = [family.refitted(states) for family in self.families]
+        if all(new is family.nodes for new, family in zip(nodes, self.families, strict=True)):
             return self
         return type(self)(self.problem, self.structure, nodes)
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from fbsde_keras.errors import Array, brief, positive, real_array, vector, whole
+from fbsde_keras.marks.given import checked_marks
+from fbsde_keras.marks.levy import LevyDensity
 from fbsde_keras.problem.events import Event, checked_events
-from fbsde_keras.problem.levy import LevyDensity
-from fbsde_keras.problem.marks import check_distribution
 from fbsde_keras.problem.term import optional_term, required_term
 
 
@@ -35,8 +35,10 @@ class Jumps:
     Args:
         rate: A number (one source), l numbers, or a function of `s` giving [B, l].
         size: `size(s, w)` or a constant: [B, d, l], or [B, d] for the whole move when
-            l = 1, and for "source j moves component j" when l = d. `w` is [B, l].
-        marks: A one-dimensional SciPy distribution of `w`. Without it `w` is 1.
+            l = 1, and for "source j moves component j" when l = d.
+        marks: The law of `w`, which without it is 1: a SciPy distribution, or an array of equally
+            likely scenarios. `w` is [B, l]; or [B, l, k] for a k-dimensional distribution and for
+            scenarios [samples, k].
         compensated: False gives X raw jumps. Y's jumps are always compensated.
     """
 
@@ -46,10 +48,8 @@ class Jumps:
             raise ValueError(f"rate must be zero or more; got {brief(rate)}.")
         if not isinstance(compensated, bool | np.bool_):
             raise TypeError(f"compensated must be True or False; got {brief(compensated)}.")
-        if marks is not None and not isinstance(marks, LevyDensity):
-            check_distribution(marks)
         self.size = required_term("size", size)
-        self.marks = marks
+        self.marks = checked_marks(marks)
         self.compensated = bool(compensated)
 
     @classmethod

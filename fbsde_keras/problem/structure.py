@@ -94,12 +94,13 @@ def follows_time(term: Coefficient, timers: tuple[int, ...]) -> bool:
 def has_diagonal_shapes(problem: Captured) -> bool:
     """Whether Y, W, u and each jump family have one component for each of X's.
 
-    Events can tie any components together, and count as doing so.
+    Events and vector marks can tie any components together, and count as doing so.
     """
     d, n, _, controls, sources = problem.sizes
     loadings = [problem.terms["diffusion"], *(each.size for each in problem.jumps)]
     sized = n == d > 1 and controls in (0, d) and all(each.count == d for each in sources)
-    return sized and not problem.schedule and all(len(term.shape) == 1 for term in loadings)
+    tied = problem.schedule or problem.sizes.k
+    return sized and not tied and all(len(term.shape) == 1 for term in loadings)
 
 
 def _non_negative(problem: Captured) -> bool:

@@ -4,9 +4,9 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras.errors import Array, brief
+from fbsde_keras.marks.sources import Sources
 from fbsde_keras.problem.coefficient import Coefficient, mixes_paths
 from fbsde_keras.problem.equation import Equation
-from fbsde_keras.problem.marks import Sources
 
 PATHS, REORDERED = 7, np.array([0, 6, 5, 4, 3])
 
@@ -37,18 +37,21 @@ def try_term(
 ) -> Array:
     """Refuses a term that is not finite at the start, or that mixes paths.
 
-    Returns its value at the start. A jump size is tried near the median mark of its `sources`,
+    Returns its value at the start. A jump size is tried near a usual mark of its `sources`,
     and an event's function at the time `t`.
     """
     point, w = equation.probes(PATHS, seed=PATHS), np.zeros((PATHS, 0))
     if t is not None:
         point = point._replace(t=tf.zeros_like(point.t) + t)
-    if sources:
+    if sources and sources.law.k:
+        usual = np.resize(np.argsort(-sources.law.weights)[:PATHS], (sources.count, PATHS))
+        w = sources.law.atoms[usual.T]
+    elif sources:
         median = sources.law.atoms[np.searchsorted(np.cumsum(sources.law.weights), 0.5)]
         w = median * (1 + np.linspace(0, 1, PATHS)[:, None] * np.ones(sources.count) / PATHS)
 
     def value(rows: Array) -> Array:
-        chosen = point.map(lambda field: tf.gather(field, rows))
+        chosen = point.rows(rows)
         try:
             return equation.evaluate(term, chosen, tf.constant(w[rows], equation.dtype)).numpy()
         except tf.errors.OpError as error:

@@ -30,6 +30,7 @@ from fbsde_keras.problems.exercise import (
 from fbsde_keras.problems.jumps import (
     cgmy_call,
     coupled_merton,
+    crash_basket,
     jump_driver,
     kou_call,
     merton_basket,
@@ -37,7 +38,7 @@ from fbsde_keras.problems.jumps import (
     self_exciting,
     variance_gamma_call,
 )
-from fbsde_keras.problems.square_root import bates_call, cev_call, cir_bond, heston_call
+from fbsde_keras.problems.square_root import bates_call, cev_call, cir_bond, heston_call, svcj_call
 from fbsde_keras.problems.xva import cva, xva
 
 __all__ = [
@@ -58,6 +59,7 @@ __all__ = [
     "coupled_merton",
     "coupled_sine",
     "coupled_volatility",
+    "crash_basket",
     "cva",
     "default_risk",
     "different_rates",
@@ -80,6 +82,7 @@ __all__ = [
     "reaction_diffusion",
     "reverse_convertible",
     "self_exciting",
+    "svcj_call",
     "swap",
     "swing",
     "variance_gamma_call",

@@ -73,6 +73,57 @@ def merton_basket(
     return known(problem, lambda: exact.basket_price(1.0, d))
 
 
+def crash_basket(
+    d: int = 5,
+    spot: float = 100.0,
+    strike: float = 100.0,
+    horizon: float = 1.0,
+    interest: float = 0.05,
+    vol: float = 0.2,
+    rate: float = 1.0,
+    jump_mean: float = -0.1,
+    jump_std: float = 0.2,
+    correlation: float = 0.5,
+) -> FBSDE:
+    """A call on the geometric mean of d assets, which one crash moves each by its own amount."""
+    d, spot, strike = whole("d", d), positive("spot", spot), positive("strike", strike)
+    if not -1 / max(1, d - 1) <= correlation <= 1:
+        raise ValueError(f"correlation must be from -1 / (d - 1) to 1; got {correlation!r}.")
+    covariance = jump_std**2 * (correlation + (1 - correlation) * np.eye(d))
+    marks = stats.multivariate_normal(np.full(d, jump_mean), covariance, allow_singular=True)
+    problem = FBSDE(
+        x0=np.full(d, spot),
+        horizon=horizon,
+        drift=lambda s: interest * s.x,
+        diffusion=lambda s: vol * s.x,
+        jumps=Jumps(rate, lambda s, w: s.x * ops.expm1(w[:, 0]), marks),
+        driver=lambda s: -interest * s.y,
+        terminal=lambda x: ops.relu(spot * ops.exp(ops.mean(_log(x / spot), axis=-1)) - strike),
+    )
+    # The mean is a Merton asset too, which grows more slowly than the others by this yield.
+    spread = np.sqrt(max(covariance.mean(), 0))
+    exact = Merton(strike, horizon, interest, vol / d**0.5, rate, jump_mean, spread)
+    lag = vol**2 * (1 - 1 / d) / 2 + rate * (np.exp(jump_mean + jump_std**2 / 2) - exact.growth)
+
+    def asset(t: float, x: Array) -> Array:
+        return np.exp(np.log(x).mean(1, keepdims=True) - lag * (horizon - t))
+
+    def r(t: float, x: Array, w: Array | None = None) -> Array:
+        return exact.r(t, asset(t, x), None if w is None else np.mean(w, -1))
+
+    return known(
+        problem,
+        y=lambda t, x: exact.price(t, asset(t, x)),
+        z=lambda t, x: np.repeat(exact.z(t, asset(t, x)) / d**0.5, d, 2),
+        r=r,
+    )
+
+
+def _log(ratio: Any) -> Any:
+    """Euler's step can take a price below zero, where it counts as next to nothing."""
+    return ops.log(ops.maximum(ratio, 1e-12))
+
+
 def kou_call(
     x0: float = 100.0,
     strike: float = 98.0,

@@ -8,7 +8,7 @@ import tensorflow as tf
 from fbsde_keras.compiled import Compiled
 from fbsde_keras.errors import Array, brief, vector
 from fbsde_keras.problem.equation import Equation
-from fbsde_keras.problem.layout import Loading, solve_psd
+from fbsde_keras.problem.layout import solve_psd
 from fbsde_keras.problem.state import Point
 from fbsde_keras.results.paths import gather
 from fbsde_keras.runtime import Tensor
@@ -46,14 +46,7 @@ def least_variance(equation: Equation, point: Point, traded: list[int]) -> Tenso
     # Pairs of how a unit of independent noise moves X, and how it moves Y.
     noises = [(equation.diffusion(point), point.z)] if equation.m else []
     for family, r in zip(equation.families, point.r, strict=True):
-        root = tf.sqrt(family.rate(point))
-        sizes = family.node_sizes(point)
-        for column, row in family.orthonormal_nodes:
-            values = sum(
-                a * s.values for a, s in zip(tf.unstack(column.tensor), sizes, strict=True)
-            )
-            loading = Loading(values * (root if sizes[0].diagonal else root[:, None]))
-            noises.append((loading, tf.reduce_sum(r * row.tensor, 2) * root[:, None]))
+        noises += family.noises(point, r)
     mask = np.isin(np.arange(equation.d), traded).astype(equation.dtype)
     if not noises:
         return tf.zeros([point.x.shape[0], rows.n, equation.d], equation.dtype)

@@ -82,20 +82,15 @@ class Solution:
         return self._field("z", t, x)
 
     def r(self, t: Any, x: Any, w: Any = None) -> Array:
-        """[B, n, l]: at marks `w` (a number, l numbers or [B, l]), or else the mean over marks."""
+        """[B, n, l]: at marks `w`, or else the mean over marks.
+
+        `w` is a number, l numbers or [B, l]. With vector marks it is [k], [l, k] or [B, l, k]; or
+        [B, k] for one source.
+        """
         if w is None or not self._equation.l:
             return self._field("r", t, x)
-        (t, x), marks, sources = self._states(t, x), finite_array("w", w), self._equation.l
-        if marks.shape == (len(x),) and sources == 1:
-            marks = marks[:, None]
-        if marks.shape not in ((), (sources,), (len(x), 1), (len(x), sources)):
-            raise ValueError(
-                f"w must be a number, {sources} numbers or [B, l] = [{len(x)}, {sources}]; "
-                f"got shape {list(marks.shape)}."
-            )
-        return self._call(
-            "r_at", self._endpoints.r_at, t, x, np.broadcast_to(marks, (len(x), sources))
-        )
+        t, x = self._states(t, x)
+        return self._call("r_at", self._endpoints.r_at, t, x, self._marks(w, len(x)))
 
     def u(self, t: Any, x: Any) -> Array:
         """The learned control, [B, controls]."""
@@ -245,6 +240,18 @@ class Solution:
             raise ValueError(f"t must be in [0, {horizon:g}]; got {brief(t)}.")
         return np.broadcast_to(times, (len(states), 1)), states
 
+    def _marks(self, w: Any, batch: int) -> Array:
+        given, sources, k = finite_array("w", w), self._equation.l, self._equation.problem.sizes.k
+        mark = (k,) if k else ()
+        marks = given[:, None] if given.shape == (batch, *mark) and sources == 1 else given
+        leading = (), (sources,), (batch, 1), (batch, sources)
+        if marks.shape in [(*each, *mark) for each in leading]:
+            return np.broadcast_to(marks, (batch, sources, *mark))
+        expected = f"a number, {sources} numbers or [B, l] = [{batch}, {sources}]"
+        if k:
+            expected = f"[k], [l, k] or [B, l, k] = [{batch}, {sources}, {k}]"
+        raise ValueError(f"w must be {expected}; got shape {list(given.shape)}.")
+
     def _field(self, name: str, t: Any, x: Any) -> Array:
         function = functools.partial(self._endpoints.fields, names=name)
         return self._call(name, function, *self._states(t, x))
@@ -252,7 +259,7 @@ class Solution:
     def _call(self, key: str, function: Callable[..., dict[str, Any]], *inputs: Array) -> Array:
         dtype, endpoints = self._equation.dtype, self._endpoints
         if key not in self._traced:
-            specs = [tf.TensorSpec([None, value.shape[1]], dtype) for value in inputs]
+            specs = [tf.TensorSpec([None, *value.shape[1:]], dtype) for value in inputs]
             whole_batch = tf.function(
                 lambda *parts: endpoints.any_size(function, *parts), autograph=False
             )

@@ -151,9 +151,13 @@ def _module(endpoints: Endpoints) -> tuple[Any, Any]:
 
     def r_at(t: Tensor, x: Tensor, w: Tensor) -> Tensor:
         t, x = states(t, x)
+        shape = [equation.l, k] if (k := equation.problem.sizes.k) else [equation.l]
+        if k:
+            last = tf.concat([[0], tf.shape(w)], 0)[-1]
+            w = require(w, last == k, f"w must have {k} components on its last axis; got", last)
         if equation.l == 1:
-            w = tf.reshape(w, [-1, 1])
-        marks = tf.reshape(tf.broadcast_to(w, [tf.shape(x)[0], equation.l]), [-1, equation.l])
+            w = tf.reshape(w, [-1, *shape])
+        marks = tf.reshape(tf.broadcast_to(w, [tf.shape(x)[0], *shape]), [-1, *shape])
         return endpoints.any_size(endpoints.r_at, t, x, tf.cast(marks, dtype))["r"]
 
     def simulate(paths: Tensor, seed: Tensor) -> dict[str, Tensor]:

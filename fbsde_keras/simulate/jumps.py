@@ -88,7 +88,7 @@ class _Leg(NamedTuple):
 def draw_marks(
     family: Family, noise: Noise, stream: int, at: Tensor, table: MarkTable
 ) -> tuple[Tensor, Tensor]:
-    """Marks [B, sources] and their atoms' indices; scalars if the law has one atom."""
+    """Marks, and their atoms' indices [B, sources]; or a law's only atom, and 0."""
     if len(family.law.atoms) == 1:
         return family.atoms.tensor[0], 0
     index = noise.choice(stream, at, family.sources, (table.thresholds.tensor, table.others.tensor))
@@ -98,7 +98,7 @@ def draw_marks(
             stream, at, family.sources
         )
     shape = [noise.batch, family.sources]
-    return tf.reshape(w, shape), tf.reshape(index, shape)
+    return tf.reshape(w, [*shape, *family.law.atoms.shape[1:]]), tf.reshape(index, shape)
 
 
 class JumpSampler:
@@ -151,7 +151,7 @@ class JumpSampler:
             x += family.size(point, tf.ones([], x.dtype)).move(counts)
             return x, JumpNoise(increments, squares), clocks, fault
         x = moved + (x - start.x)
-        if family.compensated and len(law.atoms) > 1 and family.few_nodes:
+        if family.compensated and len(law.atoms) > 1 and family.trusted:
             # Once a step is enough where the nodes almost surely miss nothing.
             x -= self._missed_mean(start, family.rate(start) * self._share * dt, at)
         for index, (mark, weight, row) in enumerate(family.small_jumps):
@@ -245,7 +245,8 @@ class JumpSampler:
             )
             chance = noise.uniform(self._mark, clocks.count + EXTRA_CHOICE, family.sources)
             is_extra = self._wide(chance * (1 + odds) < odds * self._boosted)
-            w, atom = tf.where(is_extra, other[0], w), tf.where(is_extra, other[1], atom)
+            w = tf.where(is_extra[..., None] if family.law.k else is_extra, other[0], w)
+            atom = tf.where(is_extra, other[1], atom)
             index = self._flat(atom)
             favour = tf.gather(ratios, index)
         evidence = clocks.evidence + tf.where(leg.fires, tf.math.log1p(odds * favour), 0)
@@ -258,7 +259,7 @@ class JumpSampler:
         family, x, spent = self.family, point.x, self._wide(leg.spent)
         if family.compensated:
             x -= family.mean_size(point, jumping_only=True).move(spent)
-        if family.compensated and not family.few_nodes:
+        if family.compensated and not family.trusted:
             x -= self._missed_mean(point, spent, at * (MOST_JUMPS + 1) + turn)
         return x
 
@@ -294,9 +295,5 @@ class JumpSampler:
         """An unbiased estimate of the compensator that the nodes miss; zero if they are exact."""
         family = self.family
         _, atom = draw_marks(family, self.noise, self._check, at, family.jumping_mark)
-        w, shares = (
-            tf.gather(table.tensor, atom) for table in (family.atoms, family.interpolation)
-        )
-        sizes = enumerate(family.node_sizes(point))
-        fitted = sum(size.move(exposure * shares[..., q]) for q, size in sizes)
-        return family.size(point, w).move(exposure) - fitted
+        exact = family.size(point, tf.gather(family.atoms.tensor, atom)).move(exposure)
+        return exact - family.fitted_move(point, atom, exposure)

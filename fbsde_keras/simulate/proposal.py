@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from fbsde_keras.data import Data
 from fbsde_keras.errors import Array
+from fbsde_keras.marks.law import Law, alias_table
 from fbsde_keras.problem.family import MarkTable
-from fbsde_keras.problem.marks import Law, alias_table
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.simulate.noise import PROPOSAL, Noise
 

@@ -12,7 +12,7 @@ from fbsde_keras.estimate.duality import Dual
 from fbsde_keras.estimate.estimator import AIM, FINEST_BASE, ROUNDING, STEP_SHARE, Estimator
 from fbsde_keras.estimate.ladder import FINE, MIDDLE, VALUE, Z95, Ladder, Mapper, Sample
 from fbsde_keras.estimate.sampling import ValueSampler
-from fbsde_keras.estimate.tables import distortion, quadrature_error
+from fbsde_keras.estimate.tables import distortion, quadrature_error, sampling_error
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.formulation.plain import Review
 from fbsde_keras.problem.schedule import EXERCISE
@@ -80,7 +80,7 @@ class Assessor:
         audited = audit(self.sampler, y0.ladder, self.mapper, SMALL_BIAS * settings.rtol * size)
         review = model.formulation.review(model.policy, model.grid, settings.seed)
         y0.bias, y0.unseen = audited.bias + review.bias * size, self._unseen()
-        floors = self._floors(size)
+        y0.scatter, floors = sampling_error(self.sampler, model.grid), self._floors(size)
         y0.floor = np.sum(list(floors.values()), 0)
         y0.floor_causes = [list(floors)[k] for k in np.argmax(list(floors.values()), 0)]
         if self._has_exercise:
@@ -215,7 +215,7 @@ class Assessor:
                 tails.beyond if tails else 0 * size
             ),
             "the quadrature of s.integrate. Smooth its function": quadrature_error(
-                self.sampler, model.grid
+                self.sampler, model.grid, model.timeline.grid(max(2, self.stable_steps))
             ),
         }
 
@@ -226,7 +226,10 @@ class Assessor:
             return np.zeros(equation.n)
         g = finite(equation.final(equation.probes(64).x)).numpy().astype(float)
         moves = np.ma.median(np.ma.masked_equal(np.abs(g - g[0]), 0), 0)
-        return UNSEEN_CHANCE * still * moves.filled(np.where(g[0] == 0, 1, np.abs(g[0])))
+        counts = equation.by_family(self.model.policy.scales.rates.numpy() * equation.horizon)
+        pairs = zip(equation.families, counts, strict=True)
+        chance = UNSEEN_CHANCE + sum(family.law.unseen * own.sum() for family, own in pairs)
+        return chance * still * moves.filled(np.where(g[0] == 0, 1, np.abs(g[0])))
 
     def _function_checks(self, audited: Audit, y0: Estimator) -> list[str]:
         # Where Y never moves, only rounding is left to compare with.

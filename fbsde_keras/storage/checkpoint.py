@@ -14,6 +14,7 @@ from fbsde_keras import files
 from fbsde_keras.capture.graph import Graph
 from fbsde_keras.errors import Array
 from fbsde_keras.estimate.ladder import Estimate
+from fbsde_keras.marks.basis import Hinges
 from fbsde_keras.networks.frozen import Frozen
 from fbsde_keras.solver.answer import Verdict
 from fbsde_keras.solver.decisions import Progress
@@ -22,7 +23,6 @@ from fbsde_keras.solver.stage import Stage
 from fbsde_keras.storage.identity import Identity, Recogniser
 
 FORMAT = 2
-BASIS_PARTS = ("ends", "corners", "mixing")
 
 
 class Network(NamedTuple):
@@ -82,8 +82,9 @@ def encode(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Array]]:
         graph, y0, bases = result.functions
         put("solution", graph)
         arrays |= {"solution/y0": y0, "solution/nodes": result.nodes}
-        for index, basis in enumerate(bases):
-            arrays |= {f"solution/{index}/{k}": v for k, v in zip(BASIS_PARTS, basis, strict=True)}
+        for index, (hinges, mixing) in enumerate(bases):
+            parts = hinges._asdict() | {"mixing": mixing}
+            arrays |= {f"solution/{index}/{k}": v for k, v in parts.items() if v is not None}
         counts = {"iterations": result.iterations, "families": len(bases)}
         header["solution"] = _verdict_to_json(result.verdict) | counts
     return header, arrays
@@ -95,12 +96,15 @@ def decode(header: dict[str, Any], arrays: dict[str, Array]) -> Checkpoint:
         numbers = {int(k[len(prefix) :]): v for k, v in arrays.items() if k.startswith(prefix)}
         return Graph.restored(arrays[f"graph/{name}"].tobytes().decode(), numbers)
 
+    def basis(prefix: str) -> tuple[Hinges, Array]:
+        ends, corners, mixing = (arrays[prefix + name] for name in ("ends", "corners", "mixing"))
+        return Hinges(ends, corners, arrays.get(prefix + "directions")), mixing
+
     facts = {name: arrays[f"problem/{name}"] for name in header["problem"]["facts"]}
     problem = Identity(facts, {name: graph(name) for name in header["problem"]["graphs"]})
     history, solution, result = header["history"], header["solution"], None
     if solution is not None:
-        families = range(solution["families"])
-        bases = [[arrays[f"solution/{index}/{k}"] for k in BASIS_PARTS] for index in families]
+        bases = [basis(f"solution/{index}/") for index in range(solution["families"])]
         functions = Frozen(graph("solution"), arrays["solution/y0"], bases)
         verdict, nodes = verdict_from_json(solution), arrays["solution/nodes"]
         result = Result(verdict, history, solution["iterations"], functions, nodes)

@@ -14,6 +14,8 @@ from fbsde_keras.storage.checkpoint import Checkpoint, Network, Result
 from fbsde_keras.storage.identity import DifferentProblem
 from fbsde_keras.train.survey import Survey
 
+SAME_MOMENT = 1e-5  # In powers of the marks' root mean square.
+
 
 def decode(header: dict[str, Any], arrays: dict[str, Array]) -> Checkpoint:
     old = header["stage"]
@@ -48,6 +50,8 @@ class Fingerprint(NamedTuple):
     def recognise(self, survey: Survey, upgraded: bool) -> bool:
         if survey.formulation.equation.contract:
             raise DifferentProblem("events")
+        if survey.formulation.equation.problem.sizes.k:
+            raise DifferentProblem("marks")
         for name, value in _fingerprint(survey.formulation.equation).items():
             if not _same(name, self.stored[name], value):
                 raise DifferentProblem(name)
@@ -98,4 +102,9 @@ def _same(name: str, stored: Array, value: Array) -> bool:
     if name == "coefficients":  # Rounding differs between machines, so compare with the sizes.
         typical = np.maximum(stored[:, :1], 0.01 * np.median(stored[:, 0]))
         return bool((np.abs(stored - value) <= 2e-5 * typical).all())
+    if (
+        name == "jumps" and stored.size
+    ):  # Format 1 searched for quantiles that are now interpolated.
+        sizes = np.column_stack([np.zeros((len(stored), 2)), stored[:, 3:4] ** [0.5, 1, 1.5]])
+        return bool(np.allclose(stored, value, rtol=1e-9, atol=1e-14 + SAME_MOMENT * sizes))
     return bool(np.allclose(stored, value, rtol=1e-9, atol=1e-14))

@@ -109,8 +109,8 @@ def _same_values(survey: Survey, term: Coefficient, stored: Graph) -> bool:
     t, w = (nodes[:-1, None] + nodes[1:, None]) / 2, None
     for family in equation.families:
         if term is family.size_term:
-            marks = random.choice(family.law.atoms, (count, family.sources))
-            w = tf.constant(marks, equation.dtype)
+            atoms = random.choice(len(family.law.atoms), (count, family.sources))
+            w = tf.constant(family.law.atoms[atoms], equation.dtype)
     point = point._replace(t=tf.constant(t, equation.dtype), x=tf.constant(x, equation.dtype))
     try:
         theirs, ours = (

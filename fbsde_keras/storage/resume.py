@@ -88,8 +88,8 @@ def resume(
     sound = survey.formulation.equation.rows.separable or not stored.network.separable
     sound &= stored.network.tails == bool(survey.tails)  # Nor are those that missed rare events.
     if goes_on(stored, settings):
-        if any(family.law.diffused for family in equation.families):
-            frozen = None  # The cut-off moves with rtol, and R's basis with it, a little.
+        if any(family.law.diffused or family.law.copies > 1 for family in equation.families):
+            frozen = None  # Such a table moves with rtol, and R's basis with it, a little.
         if run := sound and restored(settings):
             if result is not None:  # Earlier rounds were measured against another goal.
                 run.stage.earlier = []

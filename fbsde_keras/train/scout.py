@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from scipy import ndimage, special
+from scipy import ndimage, spatial, special, stats
 
 from fbsde_keras.errors import Array
+from fbsde_keras.marks.law import Law
 from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.equation import Equation
-from fbsde_keras.problem.marks import Law
 from fbsde_keras.simulate.proposal import PIECES, ExtraJumps, Proposal
 
 RARE = 0.05  # Jumps to the horizon. A batch of training paths holds about ten of them.
@@ -25,8 +25,11 @@ FITTING_PASSES = 6
 # cover payoffs that any one of many assets can set off.
 UNTILTED, ALONG_AXES = 0.3, 0.25
 NOTABLE = 0.25  # More jumps than usual, on the paths that matter, that earn a source extra ones.
+UNUSUAL_MARK = 30.0  # How much likelier the extra jumps made it. A few usual marks come to 10.
 # Shares of the extra jumps' marks: as the law has them, even over its atoms, and as was seen.
 USUAL_MARKS, EVEN_MARKS, SEEN_MARKS = 0.25, 0.05, 0.7
+# A vector mark that was seen stands for this small a part of its table, in so many directions.
+NEIGHBOURHOODS, NEIGHBOUR_AXES = 256, 3
 
 
 class Sample(NamedTuple):
@@ -121,6 +124,10 @@ def fitted_proposal(
     extra = []
     for index, family in enumerate(equation.families):
         surplus = importance @ sample.jumps[index][:, 0]
+        if earlier := before.extra[index]:  # One jump may matter by its mark, and not as one more.
+            rarest = sample.rarest[index]
+            unusual = (rarest >= 0) & (earlier.ratio.array[rarest] > UNUSUAL_MARK)
+            surplus = np.maximum(surplus, importance @ unusual)
         wanted = rare[index].any() or (tilted and surplus.sum() > NOTABLE)
         count = np.maximum(surplus, np.where(rare[index], 1 / seldom, NOTABLE / family.sources))
         # Over many sources, the noise in each one's surplus would add up.
@@ -181,14 +188,31 @@ def _clusters(sample: Sample, candidates: Array, shares: Array) -> tuple[Array, 
     return centres.reshape(CLUSTERS, PIECES, -1), shares / shares.sum()
 
 
+def seen_marks(law: Law, rarest: Array, importance: Array) -> Array:
+    """For each atom, the importance of the paths whose rarest jump it was."""
+    parts = np.broadcast_to(importance[:, None], rarest.shape)[rarest >= 0]
+    return np.bincount(rarest[rarest >= 0], parts, len(law.atoms))
+
+
 def _marks(law: Law, rarest: Array, importance: Array) -> Array:
     """A law on the atoms for extra jumps."""
-    parts = np.broadcast_to(importance[:, None], rarest.shape)[rarest >= 0]
-    seen = np.bincount(rarest[rarest >= 0], parts, len(law.atoms))
-    # A twentieth of a standard score, in the table of a continuous law.
-    seen = ndimage.gaussian_filter1d(seen, len(seen) / 256) * (law.jumping > 0)
+    seen = seen_marks(law, rarest, importance)
+    if law.k and seen.any():
+        seen = _spread_to_neighbours(law, seen)
+    else:  # A twentieth of a standard score, in the table of a continuous law.
+        seen = ndimage.gaussian_filter1d(seen, len(seen) / 256) * (law.jumping > 0)
     seen = seen / seen.sum() if seen.any() else _usual(law)
     return USUAL_MARKS * _usual(law) + EVEN_MARKS * _even(law) + SEEN_MARKS * seen
+
+
+def _spread_to_neighbours(law: Law, seen: Array) -> Array:
+    """Shares each atom's part with those that are near it in the directions that matter."""
+    scores = stats.rankdata(law.atoms, axis=0) / (len(law.atoms) + 1)
+    scores, atoms = special.ndtri(scores), np.flatnonzero(seen)
+    axes = np.linalg.eigh((scores[atoms].T * seen[atoms]) @ scores[atoms])[1]
+    places, count = scores @ axes[:, -NEIGHBOUR_AXES:], 1 + len(seen) // NEIGHBOURHOODS
+    near = spatial.KDTree(places).query(places[atoms], [*range(1, count + 1)])[1]
+    return np.bincount(near.ravel(), np.repeat(seen[atoms], count), len(seen))
 
 
 def _usual(law: Law) -> Array:

@@ -12,6 +12,7 @@ from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.adjoint import Adjoint
 from fbsde_keras.problem.captured import Captured, capture_problem
 from fbsde_keras.problem.equation import Equation
+from fbsde_keras.problem.jump_effects import with_fitted_bases
 from fbsde_keras.problem.statement import Control, Problem
 from fbsde_keras.problem.structure import follows_time, prove_structure
 from fbsde_keras.problem.trials import try_coefficients
@@ -70,8 +71,10 @@ def _formulation(problem: Problem, captured: Captured) -> Formulation:
         formulation: Formulation = ControlFormulation(Adjoint(*parts))
     else:
         formulation = Formulation(Equation(*parts))
-    try_coefficients(formulation.equation)
-    return formulation
+    try_coefficients(equation := formulation.equation)
+    if not captured.sizes.k:
+        return formulation
+    return type(formulation)(type(equation)(with_fitted_bases(equation), equation.structure))
 
 
 def _dated(timeline: Timeline, equation: Equation) -> Timeline:

@@ -8,12 +8,17 @@ import tensorflow as tf
 
 from fbsde_keras.errors import Array
 from fbsde_keras.formulation.plain import Formulation
+from fbsde_keras.marks.basis import scalar_basis
+from fbsde_keras.marks.knots import fitted_knots, misfit, usual_knots
+from fbsde_keras.marks.ridges import blank_basis
+from fbsde_keras.marks.sources import Sources
+from fbsde_keras.marks.vector import VectorLaw
 from fbsde_keras.networks.envelope import Tails
 from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.captured import Captured
 from fbsde_keras.problem.equation import Equation
-from fbsde_keras.problem.knots import fitted_knots, misfit, usual_knots
-from fbsde_keras.problem.marks import Sources
+from fbsde_keras.problem.integrand import with_integrands
+from fbsde_keras.problem.jump_effects import with_fitted_bases
 from fbsde_keras.runtime import finite
 from fbsde_keras.simulate.euler import Scheme
 from fbsde_keras.simulate.grid import Grid
@@ -57,6 +62,7 @@ def find_tails(
         unfit = any(
             misfit(f.basis.table, f.law.weights, f.nodes.curves) > POOR_FIT
             for f in equation.families
+            if not f.law.k
         )
         if not (heavy or unfit or any(each.any() for each in rare)) or not sample.running.any():
             return None
@@ -69,10 +75,16 @@ def find_tails(
             equation = _with_longer_tables(equation).checked_on(found.states)
             proposal = scout.wide_proposal(equation, scales, formulation.may_tilt, reverts)
             sample = _sample(equation, proposal, found, seed, 0)
+        if heavy and any(family.law.copies > 1 for family in equation.families):
+            proposal = scout.fitted_proposal(equation, sample, proposal, rare, True)
+            sample = _sample(equation, proposal, found, seed, REFITS + 1)
+            equation = _with_aimed_tables(equation, sample).checked_on(found.states)
+            proposal = scout.wide_proposal(equation, scales, formulation.may_tilt, reverts)
+            sample = _sample(equation, proposal, found, seed, 0)
         for turn in range(1, REFITS + 1):
             proposal = scout.fitted_proposal(equation, sample, proposal, rare, heavy or unfit)
             if turn == REFITS:
-                equation = _with_fitted_bases(equation, proposal)
+                equation = _with_fitted_knots(equation, proposal)
                 grid = timeline.grid(max(grid.steps, LAST_STEPS))
                 found = found._replace(grid=grid)
             sample = _sample(equation, proposal, found, seed, turn)
@@ -157,21 +169,39 @@ def _with_longer_tables(equation: Equation) -> Equation:
     """With laws of marks that reach farther into their tails."""
     every = []
     for old in equation.problem.sizes.sources:
-        law = dataclasses.replace(old.law.farther() or old.law, breaks=old.law.breaks)
-        every.append(Sources(law, old.count, old.basis.size, equation.dtype))
+        if farther := old.law.farther():
+            law = dataclasses.replace(farther, breaks=old.law.breaks)
+            old = old.changed(law, scalar_basis(law, old.basis.size))
+        every.append(old)
     return type(equation)(_with_sources(equation.problem, every), equation.structure)
 
 
-def _with_fitted_bases(equation: Equation, proposal: Proposal) -> Equation:
-    """With the knots of R's basis where the extra jumps' marks are, and where the size bends."""
+def _with_aimed_tables(equation: Equation, sample: Sample) -> Equation:
+    """With tables of vector marks that have many atoms where the important paths' marks were."""
     every = []
-    for family, extra in zip(equation.families, proposal.extra, strict=True):
-        law, size, knots = family.law, family.basis.size, None
-        if len(law.atoms) > size > 2 and not law.diffused:
+    for old, rarest in zip(equation.problem.sizes.sources, sample.rarest, strict=True):
+        law, seen = old.law, scout.seen_marks(old.law, rarest, sample.importance)
+        if isinstance(law, VectorLaw) and law.aimed and seen.any():
+            law = law.aimed(seen)
+            old = old.changed(law, blank_basis(law, old.basis.size))
+            old = with_integrands(old, equation.problem.coefficients, equation.problem.sizes)
+        every.append(old)
+    blank = type(equation)(_with_sources(equation.problem, every), equation.structure)
+    return type(equation)(with_fitted_bases(blank), equation.structure)
+
+
+def _with_fitted_knots(equation: Equation, proposal: Proposal) -> Equation:
+    """With a scalar basis's knots where the extra jumps' marks are, and where the size bends."""
+    every = []
+    olds = equation.problem.sizes.sources
+    for family, old, extra in zip(equation.families, olds, proposal.extra, strict=True):
+        law, size = family.law, family.basis.size
+        if len(law.atoms) > size > 2 and not (law.diffused or law.k):
             weights = law.weights * (extra.ratio.array if extra else 1)
             knots = usual_knots(law.atoms, weights, size)
             knots = fitted_knots(law.atoms, weights, knots, family.nodes.curves)
-        every.append(Sources(law, family.sources, size, equation.dtype, knots))
+            old = old.changed(basis=scalar_basis(law, size, knots))
+        every.append(old)
     nodes = [family.nodes for family in equation.families]
     return type(equation)(_with_sources(equation.problem, every), equation.structure, nodes)
 
@@ -179,8 +209,8 @@ def _with_fitted_bases(equation: Equation, proposal: Proposal) -> Equation:
 def _with_sources(problem: Captured, every: list[Sources]) -> Captured:
     """Each family takes its new sources, if its graphs were traced for their shapes."""
 
-    def shapes(sources: Sources) -> list[tuple]:
-        return [each.array.shape for each in sources.data]
+    def shapes(sources: Sources) -> tuple:
+        return sources.basis.mixing.shape, sources.rule_size
 
     pairs = zip(every, problem.sizes.sources, strict=True)
     kept = tuple(new if shapes(new) == shapes(old) else old for new, old in pairs)
@@ -206,7 +236,7 @@ def _beyond(equation: Equation, sample: Sample) -> Array:
     at_edge = np.zeros(len(sample.weight), bool)
     for family, rarest in zip(equation.families, sample.rarest, strict=True):
         law = family.law
-        if law.widths is not None:
+        if law.widths is not None or law.copies > 1:
             at_edge |= ((rarest >= 0) & law.outermost[rarest]).any(1)
     return (sample.weight * at_edge) @ np.abs(sample.excess)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fbsde_keras.errors import Array, brief, positive
-from fbsde_keras.problem.marks import ATOMS, Law
+from fbsde_keras.marks.law import ATOMS, Law
 
 SMALLEST, LARGEST = 1e-60, 1e12
 POINTS = 2**15
