@@ -178,6 +178,16 @@ def test_the_library(solved, name):
 
 
 @pytest.mark.long
+def test_an_autocallable_is_right_just_before_maturity(solved):
+    """To 5% of the step at its protection, which the plain payoff as a guess misses by 20%."""
+    problem, solution = solved("autocall")
+    prices = np.linspace(60, 130, 141)[:, None]
+    np.testing.assert_allclose(
+        solution.y(1.975, prices), problem.reference.y(1.975, prices), atol=1.5
+    )
+
+
+@pytest.mark.long
 def test_a_swing_is_right_between_its_dates(solved):
     problem, solution = solved("swing")
     for t in np.array([2.5, 6.9, 9.5, 10.5, 10.9, 11.5]) / 12:

@@ -20,7 +20,8 @@ def assert_same_law(marks):
     cumulative = np.cumsum(law.weights)
     places = np.searchsorted(cumulative, [0.01, 0.3, 0.6, 0.99])
     if law.widths is None:
-        found, exact = cumulative[places], marks.cdf(law.atoms[places] + 1e-9)
+        atoms = law.atoms[places]  # Those of a shifted lattice may have been rounded down.
+        found, exact = cumulative[places], marks.cdf(atoms + 1e-9 * (atoms % 1))
     else:
         found, exact = (cumulative - law.weights / 2)[places], marks.cdf(law.atoms[places])
     np.testing.assert_allclose(found, np.ravel(exact), atol=2e-6 + law.left_out)

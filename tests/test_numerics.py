@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from helpers import forward
 from keras import ops
-from scipy import stats
+from scipy import special, stats
 
 import fbsde_keras as fk
 from fbsde_keras.estimate.audit import audit
@@ -181,3 +181,22 @@ def test_the_bar_covers_a_step_bias_that_noise_can_hide(leftover):
 
     share = np.mean([inside(trial) for trial in range(300)])
     assert share >= 0.95 - 2 * np.sqrt(0.95 * 0.05 / 300)
+
+
+@pytest.mark.parametrize(
+    "payoff",
+    [
+        lambda x: ops.where(ops.logical_and(x[:, 0] > 1, ops.logical_not(x[:, 1] >= 2)), 1.0, 0.0),
+        lambda x: ops.cast(ops.all(x * [1, -1] > [1, -2], -1), x.dtype),
+        lambda x: (1 + ops.sign(x[:, 0] - 1)) * ops.cast(x < 2, x.dtype)[:, 1] / 2,
+    ],
+)
+def test_the_first_guess_at_a_digital_is_nearly_its_price(payoff):
+    """Each of the two chances is within 0.02 of the normal one."""
+    policy = fk.DeepFBSDE(fk.FBSDE([1, 2], 1, diffusion=0.5, terminal=payoff)).policy
+    x = tf.constant(np.random.default_rng(0).normal([1, 2], 0.3, (64, 2)), tf.float32)
+    for left in (0.25, 0):
+        t, spread = 1 - left + 0 * x[:, :1], 0.5 * left**0.5 + 1e-30
+        exact = special.ndtr((x[:, 0] - 1) / spread) * special.ndtr((2 - x[:, 1]) / spread)
+        found = policy.blur.over(1 - t, t, x).final(x)[:, 0]
+        np.testing.assert_allclose(found, exact, atol=0.04 * bool(left))

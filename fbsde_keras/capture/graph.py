@@ -119,7 +119,11 @@ class Graph:
 
     def switches_on(self, name: str) -> bool:
         """Whether an output may jump as this input moves."""
-        return any(node.op in STEPPED + _COMPARISONS for node in self._reading(name))
+        return self.applies_to(name, STEPPED + _COMPARISONS)
+
+    def applies_to(self, name: str, operations: tuple[str, ...]) -> bool:
+        """Whether one of these operations is applied to something that reads this input."""
+        return any(node.op in operations for node in self._reading(name))
 
     def takes_root_of(self, name: str) -> bool:
         """Whether a root or a fractional power is taken of something that reads this input."""

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from fbsde_keras.capture.blur import LIKE_ERF
+from fbsde_keras.networks.blur import Blur
 from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.schedule import EXIT, PAYMENT, RESET, CapturedEvent
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor, finite
 
-LIKE_ERF = 0.85  # tanh of this times u is within 0.04 of the chance that abs(N(0, 1)) < u.
 LEAST_NOISE = 0.01  # Of X's usual variance. It stands in where only jumps or drift move X.
 LEAST_TIME = 1e-6  # Of the horizon.
 LEAST_CHANCE = 1e-6  # Its logarithm and that one's gradient are finite.
@@ -52,9 +53,10 @@ class Calendar:
         inputs, gates, slopes: How many of each an outlook has; inputs are counted by column.
     """
 
-    def __init__(self, equation: Equation) -> None:
+    def __init__(self, equation: Equation, blur: Blur | None) -> None:
         assert equation.contract is not None
         self._equation, self._schedule = equation, equation.contract.schedule
+        self._blur = blur
         self._events = {k: e for k, e in enumerate(self._schedule.events) if not e.early}
         events = self._events.values()
         reaches = sum(
@@ -102,10 +104,13 @@ class Calendar:
         scales: Scales,
     ) -> None:
         """For an event with `count` dates to come. `lefts` are the times to T and to the next."""
-        value, gradient = self._value(event, point.t, point.x)
+        equation = self._equation
+        if self._blur and event.dates is not None:
+            equation = self._blur.over(lefts[-1], point.t, point.x)
+        value, gradient = _value(equation, event, point.t, point.x)
         usual = point.y
         if event.kind == PAYMENT:
-            usual = self._value(event, point.t, scales.x_mean + outlook.moved)[0]
+            usual = _value(equation, event, point.t, scales.x_mean + outlook.moved)[0]
         else:  # It pays once at most.
             count = tf.minimum(count, 1)
         if _has_value_input(event):
@@ -121,12 +126,6 @@ class Calendar:
         elif event.kind != PAYMENT:
             left = tf.nn.relu(lefts[0]) * self._equation.per_horizon.tensor
             outlook.gates.append(Gate(value, tf.sqrt(left) * count, 0.0))
-
-    def _value(self, event: CapturedEvent, t: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Its amount or payoff [B, n], without what that takes from Y; and its gradient."""
-        zero = tf.zeros([x.shape[0], self._equation.n], x.dtype)
-        value, gradient = self._equation.with_gradients(event.value, Point(t, x, zero))
-        return zero + finite(value), gradient
 
     def _survival(
         self, event: CapturedEvent, point: Point, lefts: list[Tensor], scales: Scales
@@ -162,6 +161,13 @@ class Calendar:
                     (chance, tf.reduce_sum(normals * (shares * rises)[..., None], 1, True))
                 )
         return found
+
+
+def _value(equation: Equation, event: CapturedEvent, t: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Its amount or payoff [B, n], without what that takes from Y; and its gradient."""
+    zero = tf.zeros([x.shape[0], equation.n], x.dtype)
+    value, gradient = equation.with_gradients(event.value, Point(t, x, zero))
+    return zero + finite(value), gradient
 
 
 def _has_value_input(event: CapturedEvent) -> bool:

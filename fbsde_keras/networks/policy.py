@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from fbsde_keras.errors import Array
 from fbsde_keras.networks.blocks import Block
+from fbsde_keras.networks.blur import Blur
 from fbsde_keras.networks.calendar import Calendar, Outlook
 from fbsde_keras.networks.clock import CLOCK_INPUTS, Clock
 from fbsde_keras.networks.envelope import Envelope, Tails
@@ -39,6 +40,7 @@ class Design(NamedTuple):
         clocked: Whether they read time through a `Clock`.
         faded: Whether Z's own outputs are scaled by a `Fade`.
         tails: With these, the blocks have an envelope, and read x and g through asinh.
+        blurred: Whether they read payoffs through a `Blur`.
     """
 
     width: int
@@ -47,6 +49,7 @@ class Design(NamedTuple):
     clocked: bool
     faded: bool = False
     tails: Tails | None = None
+    blurred: bool = False
 
 
 class Features(NamedTuple):
@@ -59,6 +62,7 @@ class Features(NamedTuple):
         shares: Each knot's part in the weights, [groups, knots].
         left: The fraction of business time that remains, [B, 1].
         g: g(x), [B, n].
+        payoff: The function that gave it.
         extreme_slopes: The gradients of the soft maximum and minimum, if any; each [B, d].
         envelope: Y's local size over that at the start, [B, n]; None without rare events.
         outlook: What the events still hold, if there are any.
@@ -69,6 +73,7 @@ class Features(NamedTuple):
     shares: Tensor
     left: Tensor
     g: Tensor
+    payoff: Callable[[Tensor], Tensor]
     extreme_slopes: list[Tensor]
     envelope: Tensor = None
     outlook: Outlook | None = None
@@ -86,7 +91,8 @@ class Policy(Functions):
         self._random = np.random.default_rng(seed)
         self.clock = Clock(timeline) if design.clocked else None
         self.fade = Fade(equation, scales) if design.faded else None
-        self.calendar = calendar = Calendar(equation) if equation.contract else None
+        self.blur = Blur(equation) if design.blurred else None
+        self.calendar = calendar = Calendar(equation, self.blur) if equation.contract else None
         self.extremes: SoftExtremes | None = None
         if design.extremes:
             self.extremes = Race(equation) if calendar else SoftExtremes()
@@ -114,7 +120,7 @@ class Policy(Functions):
     @property
     def design(self) -> Design:
         extremes, clocked, faded = (v is not None for v in (self.extremes, self.clock, self.fade))
-        return Design(self.width, self.knots, extremes, clocked, faded, self.tails)
+        return Design(self.width, self.knots, extremes, clocked, faded, self.tails, bool(self.blur))
 
     @property
     def scales(self) -> Scales:
@@ -145,6 +151,7 @@ class Policy(Functions):
         }
         clock = {"clock": self.clock.table} if self.clock else {}
         fade = {"fade": self.fade.usual} if self.fade else {}
+        fade |= {"blur": self.blur.strength} if self.blur else {}
         fixed = enumerate(self._envelope.weights + self.r_units if self._envelope else ())
         tails = {f"tails/{index}": weight for index, weight in fixed}
         return {"scales": self.units, "y0": self.start, **kernels, **clock, **fade, **tails}
@@ -271,7 +278,8 @@ class Policy(Functions):
     def _features(self, t: Tensor, x: Tensor, groups: int | None, scales: Scales) -> Features:
         equation = self.equation
         left, patterns = self._time_left(t, groups)
-        g, centred, outlook, true_left = finite(equation.final(x)), x - scales.x_mean, None, left
+        payoff = (self.blur.over(equation.end.tensor - t, t, x) if self.blur else equation).final
+        g, centred, outlook, true_left = finite(payoff(x)), x - scales.x_mean, None, left
         if self.calendar:
             period = to_each_path(self.calendar.period(per_group(t, groups))[:, None], t.shape[0])
             outlook = self.calendar.read(period[:, 0], t, x, g, scales)
@@ -309,7 +317,7 @@ class Policy(Functions):
             )
             envelope = self._envelope.at(inputs[1], learned)
         return Features(
-            inputs[0], inputs[1], shares, true_left, g, extreme_slopes, envelope, outlook
+            inputs[0], inputs[1], shares, true_left, g, payoff, extreme_slopes, envelope, outlook
         )
 
     def _free_value(self, features: Features, scales: Scales) -> Tensor:

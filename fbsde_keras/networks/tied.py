@@ -60,7 +60,7 @@ class TiedPolicy(Policy):
         rest = equation.complete(
             equation.at_rest(point.t, point.x, features.g, u)._replace(lead=point.lead)
         )
-        guesses = [equation.jacobian(equation.final, point.x), scales.slope[None]]
+        guesses = [equation.jacobian(features.payoff, point.x), scales.slope[None]]
         guesses += [log_index(point.x, scales)[1]] if self.by_returns else []
         guesses += [each[:, None] * scales.spread[:, None] for each in features.extreme_slopes]
         guesses += features.outlook.slopes if features.outlook else []

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras import runtime
-from fbsde_keras.capture import tracing
+from fbsde_keras.capture import blur, tracing
 from fbsde_keras.capture.graph import NUMBER, Graph, Node, Read
 from fbsde_keras.capture.tracing import Specs
 from fbsde_keras.data import Data
@@ -49,9 +49,15 @@ class Coefficient:
     def integrates(self) -> bool:
         return "rates" in self.graph.reads
 
-    def __call__(self, read: Read, batch: int) -> Tensor:
-        """Its value with a leading axis of B, or of 1 if it is the same on all paths."""
-        (value,) = self.graph(read, batch)
+    def __call__(self, read: Read, batch: int, spread: Any = None) -> Tensor:
+        """Its value with a leading axis of B, or of 1 if it is the same on all paths.
+
+        With a `spread`, its steps in x are blurred as `blur.blurred` does.
+        """
+        if spread and blur.has_steps(self.graph):
+            value = blur.blurred(self.graph, read, batch, spread)
+        else:
+            (value,) = self.graph(read, batch)
         shape = [batch if self.batched else 1, *self.shape]
         return (
             value if value.shape.rank and list(value.shape) == shape else tf.reshape(value, shape)

@@ -1,5 +1,6 @@
 """A captured problem as functions of the solver's states."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,6 +46,7 @@ class Equation:
     """
 
     learned_controls = 0
+    _spread: Callable[[Tensor], Tensor] | None = None
 
     def __init__(
         self, problem: Captured, structure: Structure, nodes: Sequence[Any] | None = None
@@ -63,11 +65,7 @@ class Equation:
         self.per_root_horizon = Data(self.horizon**-0.5, self.dtype)
         self.end = Data(self.horizon, self.dtype)
         self._nodes = nodes
-        self.contract = (
-            Contract(problem.schedule, self.evaluate, self.start, self.rows, structure.non_negative)
-            if problem.schedule
-            else None
-        )
+        self.contract = self._contract_for(self)
 
     @functools.cached_property
     def families(self) -> list[Family]:
@@ -168,6 +166,17 @@ class Equation:
             return self
         return type(self)(self.problem, self.structure, nodes)
 
+    def blurred(self, sigma: Loading, root_time: Tensor) -> "Equation":
+        """A twin for B states, whose functions have their steps blurred by so much diffusion."""
+
+        def spread(slope: Tensor) -> Tensor:
+            exposures = sigma.pull(tf.reshape(slope, [root_time.shape[0], -1, self.d]))
+            return tf.reshape(tf.norm(exposures, axis=2) * root_time, [-1])
+
+        twin = copy.copy(self)
+        vars(twin).update(_spread=spread, contract=self._contract_for(twin))
+        return twin
+
     def reader(self, point: Point, w: Tensor = None) -> Read:
         """The inputs of a captured function, by name."""
 
@@ -186,7 +195,7 @@ class Equation:
 
     def evaluate(self, term: Coefficient, point: Point, w: Tensor = None) -> Tensor:
         """A term's value, with a leading axis of B or 1."""
-        return term(self.reader(point, w), point.x.shape[0])
+        return term(self.reader(point, w), point.x.shape[0], self._spread)
 
     def state(self, point: Point) -> State:
         """The point as a user sees it, with Z and R as whole matrices."""
@@ -306,6 +315,10 @@ class Equation:
     @property
     def _u_start(self) -> Array:
         return np.zeros(0)
+
+    def _contract_for(self, owner: "Equation") -> Contract | None:
+        schedule, non_negative = self.problem.schedule, self.structure.non_negative
+        return schedule and Contract(schedule, owner.evaluate, self.start, self.rows, non_negative)
 
     def _known_drift(self, point: Point) -> Tensor:
         """b for the `Structure.drifting` components, which need no learned field; else zero."""

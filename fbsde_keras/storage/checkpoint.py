@@ -33,6 +33,7 @@ class Network(NamedTuple):
     clocked: bool
     faded: bool = False
     tails: bool = False
+    blurred: bool = False
 
 
 class Result(NamedTuple):

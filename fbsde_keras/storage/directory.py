@@ -105,6 +105,7 @@ def _checkpoint_of(run: Run) -> Checkpoint:
             run.survey.clocked,
             run.survey.faded,
             bool(run.survey.tails),
+            run.survey.blurred,
         ),
         {name: variable.numpy() for name, variable in run.variables.items()},
     )

@@ -122,7 +122,11 @@ def _as_stored(survey: Survey, network: Network, settings: Settings) -> Survey:
         formulation = type(formulation)(type(equation)(equation.problem, structure))
         survey = survey_of(formulation, settings.seed, settings.steps, network.tails)
     return dataclasses.replace(
-        survey, extremes=network.extremes, clocked=network.clocked, faded=network.faded
+        survey,
+        extremes=network.extremes,
+        clocked=network.clocked,
+        faded=network.faded,
+        blurred=network.blurred,
     )
 
 

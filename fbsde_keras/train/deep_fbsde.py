@@ -85,8 +85,8 @@ class DeepFBSDE(keras.Model):
         self.stabilised = False  # See `losses.stepwise`.
         self._seed = Data(seed, np.int64)
         self._batch_sizes: dict[str, int] = {}
-        faded = survey.faded and layout == "tied"
-        design = Design(width, knots, survey.extremes, survey.clocked, faded, survey.tails)
+        faded, blurred = (wanted and layout == "tied" for wanted in (survey.faded, survey.blurred))
+        design = Design(width, knots, survey.extremes, survey.clocked, faded, survey.tails, blurred)
         parts = (self.equation, survey.scales, survey.timeline, design, seed)
         self.policy: Policy = (
             TiedPolicy(*parts) if layout == "tied" else ArticlePolicy(*parts, steps=steps)

@@ -6,6 +6,7 @@ from typing import Any
 from fbsde_keras import runtime
 from fbsde_keras.formulation.control import ControlFormulation
 from fbsde_keras.formulation.plain import Formulation
+from fbsde_keras.networks.blur import needs_blur
 from fbsde_keras.networks.envelope import Tails
 from fbsde_keras.networks.extremes import follows_extremes
 from fbsde_keras.networks.scales import Scales
@@ -28,7 +29,7 @@ class Survey:
 
     Attributes:
         stable_steps: The fewest steps on which Euler's scheme is stable.
-        extremes, clocked, faded: As in `Design`.
+        extremes, clocked, faded, blurred: As in `Design`.
         tails: The problem's rare events, if they were looked for and found.
         plain: Then also the survey without them.
     """
@@ -40,6 +41,7 @@ class Survey:
     extremes: bool
     clocked: bool
     faded: bool
+    blurred: bool
     tails: Tails | None = None
     plain: "Survey | None" = None
 
@@ -100,12 +102,12 @@ def survey_of(formulation: Formulation, seed: int, steps: int | None, tails: boo
         equation = equation.checked_on(found.states)
         stable, extremes = found.stable_steps, follows_extremes(equation)
         formulation = type(formulation)(equation)
-        faded = bool(equation.boundaries)
-        plain = Survey(formulation, timeline, found.scales, stable, extremes, uneven, faded)
+        design = extremes, uneven, bool(equation.boundaries), needs_blur(equation)
+        plain = Survey(formulation, timeline, found.scales, stable, *design)
         rare = find_tails(formulation, timeline, found, seed) if tails else None
     if rare is None:
         return plain
     formulation = type(formulation)(rare.equation)
-    return dataclasses.replace(
-        plain, formulation=formulation, scales=rare.scales, tails=rare.tails, plain=plain
-    )
+    # An envelope is measured from the plain payoff.
+    changes: dict[str, Any] = {"scales": rare.scales, "tails": rare.tails, "blurred": False}
+    return dataclasses.replace(plain, formulation=formulation, plain=plain, **changes)
