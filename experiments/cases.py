@@ -8,7 +8,7 @@ from keras import ops
 from scipy import stats
 
 import fbsde_keras as fk
-from experiments import curves
+from experiments import controls, curves
 from fbsde_keras import problems
 from fbsde_keras.problems.reference import known
 
@@ -152,6 +152,24 @@ VECTOR_MARKS = dict(
         case("crash_basket", d=100),
         case("crash_basket", correlation=1),
         case("svcj_call"),
+    ]
+)
+
+CONTROLS = dict(
+    [
+        case("market_maker"),
+        case("market_maker", d=2, rate=20, correlation=0.8),
+        case("market_maker", d=20),
+        case("avellaneda_stoikov"),
+        case("controlled_rate"),
+        case("controlled_rate", d=10),
+        case("controlled_rate", d=100),
+        case("dividends"),
+        case("execution"),
+        ("flat start", Case(controls.flat_start)),
+        ("two peaks", Case(controls.two_peaks)),
+        ("slope and step", Case(controls.slope_and_step)),
+        ("lone step", Case(controls.lone_step)),
     ]
 )
 

@@ -8,10 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 import fbsde_keras as fk
-from experiments import contracts, crashes, families, pages
+from experiments import contracts, controls, crashes, families, pages
 
 LEAST_CONVERGED, LEAST_INSIDE, FARTHEST = 0.95, 0.93, 3.0
-FAMILIES = families.FAMILIES + contracts.FAMILIES + crashes.FAMILIES
+FAMILIES: list[Callable] = [
+    *families.FAMILIES,
+    *contracts.FAMILIES,
+    *crashes.FAMILIES,
+    *controls.FAMILIES,
+]
 TOLERANCES = (1e-3, 3e-3, 1e-2)
 # These take minutes at a tighter tolerance.
 SLOW: dict[Callable, float] = {families.far_tail: 1e-2, families.jump_premium: 5e-3}
@@ -25,7 +30,7 @@ def draw(family: int, index: int, seed: int) -> tuple[fk.FBSDE, float]:
 
 
 class Outcome(NamedTuple):
-    """`bars` is how far off each component of Y0 is; it is empty if the solve didn't converge."""
+    """`bars` is how far off each component of Y0 is, and any objective; empty if not converged."""
 
     bars: list[float]
     seconds: float
@@ -39,6 +44,9 @@ def measure(job: tuple[int, int, int]) -> Outcome:
         exact = problem.reference  # Its own error is no fault of the bar.
         miss = np.abs(solution.y0 - exact.y0) - exact.accuracy * np.abs(exact.y0)
         off = np.maximum(miss, 0) / solution.y0_error
+        if exact.objective is not None:
+            miss = abs(solution.objective - exact.objective) - exact.accuracy * abs(exact.objective)
+            off = np.append(off, max(miss, 0) / np.float64(solution.objective_error))
         bars = off.tolist() * solution.converged
         remark = " ".join([f"{off.max():.2f} bars off", *solution.limits])
     except (fk.DivergenceError, ValueError) as error:

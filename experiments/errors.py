@@ -16,14 +16,14 @@ def along_paths(problem: Any, solution: fk.Solution, paths: int = 256) -> dict[s
     states = list(zip(sample.t[:-1], sample.x.swapaxes(0, 1).astype(float), strict=False))
     # A path that has ended needs no hedge.
     running = sample.t[:-1].astype(sample.ended.dtype) < sample.ended[:, None]
-    return {
-        name: (
-            getattr(sample, name)[running],
-            np.stack([getattr(problem.reference, name)(t, x) for t, x in states], 1)[running],
-        )
-        for name in known
-        if running.any()
-    }
+    # A control's grid may be very uneven, so its steps count by their lengths.
+    weights = {"u": np.sqrt(np.diff(sample.t))[:, None]}
+
+    def pair(name: str) -> tuple:
+        exact = np.stack([getattr(problem.reference, name)(t, x) for t, x in states], 1)
+        return tuple((v * weights.get(name, 1))[running] for v in (getattr(sample, name), exact))
+
+    return {name: pair(name) for name in known if running.any()}
 
 
 def at_marks(problem: Any, solution: fk.Solution, paths: int = 128) -> tuple:

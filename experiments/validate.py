@@ -13,21 +13,32 @@ import numpy as np
 from absl import app, flags
 
 import fbsde_keras as fk
-from experiments import cases, contracts, coverage, crashes, curves, errors, families, pages
+from experiments import (
+    cases,
+    contracts,
+    controls,
+    coverage,
+    crashes,
+    curves,
+    errors,
+    families,
+    pages,
+)
 
-CASES = cases.LIBRARY | cases.VARIANTS | cases.CONTRACTS | cases.VECTOR_MARKS
+CASES = cases.LIBRARY | cases.VARIANTS | cases.CONTRACTS | cases.VECTOR_MARKS | cases.CONTROLS
 SEEDS = flags.DEFINE_list("seeds", "101,102,103", "Seeds for the library; variants take the first.")
 ONLY = flags.DEFINE_string(
     "only", None, "Solves the cases that match this pattern, and writes nothing."
 )
 PARTS = flags.DEFINE_list(
     "parts",
-    "library,random,contracts,random_contracts,vector_marks,random_crashes",
+    "library,random,contracts,random_contracts,vector_marks,random_crashes,controls,random_controls",
     "Which tables to make.",
 )
 DRAW_SEED = flags.DEFINE_integer("draw_seed", 1, "Fixes the random problems.")
 DRAWS = flags.DEFINE_integer("draws", 16, "Random problems from each family.")
 KNOTS, KNOTS_INSIDE = 40, 36  # A 95% interval holds in fewer for one set of dates in twenty.
+ROUNDING = 1e-4  # Of u, in a reference that comes from quadrature.
 FIELD_LIMITS = {"z": 0.05, "r": 0.05, "u": 0.02}
 # With vector marks R is checked at each mark, and jumps leave Z a hundredth of Y's variance.
 VECTOR_LIMITS = {"z": 0.1, "r": 0.1}
@@ -59,6 +70,9 @@ def measure(job: tuple[str, int]) -> dict[str, Any]:
         row["r"] = errors.relative_l2(*errors.at_marks(problem, solution))
     if exact.objective is not None:
         row["objective"] = abs(solution.objective / exact.objective - 1)
+        row["u_error"] = solution.u_error
+    if name in cases.CONTROLS:  # Their Y0 need only be inside its bar.
+        row["allowed"] = np.inf
     print(
         f"{name}, seed {seed}: {row['error']:.3%} off, bar {row['bar']:.3%}, {seconds:.0f} s,",
         f"{solution.summary()['iterations']:,} iterations",
@@ -87,6 +101,7 @@ def summarise(name: str, runs: list[dict[str, Any]]) -> list[str]:
         worst("bar", 3),
         f"{sum(run['converged'] for run in runs)}/{len(runs)}",
         *(worst(field, 1) for field in FIELD_LIMITS),
+        worst("u_error", 1),
         worst("objective", 3),
         f"{np.median([run['seconds'] for run in runs]):.0f}",
     ]
@@ -98,7 +113,11 @@ def broken_promises(runs: list[dict[str, Any]], covered: float) -> list[str]:
         limits = VECTOR_LIMITS if run["name"] in cases.VECTOR_MARKS else FIELD_LIMITS
         checks = {
             "did not converge": not run["converged"],
-            "is outside its tolerance": max(run["error"], run.get("objective", 0)) > run["allowed"],
+            "is outside its tolerance": run["error"] > run["allowed"],
+            "has its objective outside the tolerance": run.get("objective", 0)
+            > CASES[run["name"]].rtol,
+            "has u over twice as far off as it says": run.get("u", 0)
+            > 2 * run.get("u_error", 1) + ROUNDING,
             "is over three bars off": max(run["bars off"]) > 3,
             **{f"has {k} off by {run.get(k, 0):.1%}": run.get(k, 0) > v for k, v in limits.items()},
         }
@@ -123,6 +142,7 @@ def fixed_cases(pool: Pool, chosen: dict[str, cases.Case]) -> tuple[str, list[st
         "Z",
         "R",
         "u",
+        "`u_error`",
         "Objective",
         "Seconds",
     ]
@@ -168,6 +188,8 @@ def main(_: list[str]) -> None:
         "random_contracts": lambda pool: random(pool, contracts.FAMILIES),
         "vector_marks": lambda pool: fixed_cases(pool, cases.VECTOR_MARKS),
         "random_crashes": lambda pool: random(pool, crashes.FAMILIES),
+        "controls": lambda pool: fixed_cases(pool, cases.CONTROLS),
+        "random_controls": lambda pool: random(pool, controls.FAMILIES),
     }
     with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count() or 1)) as pool:
         for part in PARTS.value:

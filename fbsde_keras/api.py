@@ -41,7 +41,7 @@ def solve(
     """Solves a problem to a tolerance, and chooses whatever isn't given.
 
     Args:
-        rtol: The relative error allowed in each component of Y0, and in a control's objective.
+        rtol: The relative error allowed in each component of Y0, or in a control's objective.
         seed: Fixes the result.
         steps: The training grid. Y0 is extrapolated to continuous time in any case.
         directory: Holds TensorBoard events, the settings and a checkpoint. A second call there
@@ -81,7 +81,7 @@ def solve(
             if folder:  # The tables of marks must be those that a stored result used.
                 settings = settings_for(stored, settings, folder)
             format_1 = stored is not None and isinstance(stored.problem, Fingerprint)
-            formulation = formulate(problem, settings.dtype, settings.rtol, not format_1)
+            formulation = formulate(problem, settings.dtype, settings.rtol, format_1)
             check_memory(formulation.equation, settings.steps or 1, 1, 1)
             survey = survey_of(formulation, settings.seed, settings.steps)
             if folder:

@@ -6,6 +6,7 @@ from keras import ops
 from scipy import stats
 
 import fbsde_keras as fk
+from experiments.errors import along_paths, relative_l2
 from fbsde_keras.problems.reference import known
 
 
@@ -27,17 +28,22 @@ def assert_optimal(problem, solution):
     assert_solved(problem, solution)
     miss = abs(solution.objective - problem.reference.objective)
     assert miss < min(2 * solution.objective_error, 1e-3 * abs(solution.objective))
+    assert relative_l2(*along_paths(problem, solution)["u"]) < 2 * solution.u_error
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "portfolio",
-        *(pytest.param(name, marks=pytest.mark.long) for name in ("lq_dense", "consumption")),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["lq_dense", "consumption"])
 def test_policy_and_objective(solved, name):
     assert_optimal(*solved(name))
+
+
+def test_a_portfolio_and_its_value(solved):
+    problem, solution = solved("portfolio")
+    assert_optimal(problem, solution)
+    for t in (0, 0.37, 1):
+        x = np.array([[0.9], [1], [1.15]])
+        exact = -(problem.reference.y(t, x) * x)[:, 0]
+        np.testing.assert_allclose(solution.value(t, x), exact, rtol=2e-3)
 
 
 def test_the_hamiltonian_and_its_gradients_with_marks_and_raw_jumps():
@@ -112,8 +118,8 @@ def test_bounds_that_bind(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"jumps": fk.Jumps(lambda s: s.x**2, 0.1)}, "holds the jump measure fixed"),
-        ({"jumps": fk.Jumps(lambda s: 1 + s.u**2, 0.1)}, "holds the jump measure fixed"),
+        ({"events": [fk.Exercise(0.5, 1)]}, "takes no Exercise"),
+        ({"events": [fk.Payment(0.5, lambda s: s.u)]}, "there is no s.u here"),
         ({"reward": lambda s: (s.x**2 + s.u**2) / 2}, "Hamiltonian is unbounded"),
         ({"reward": None, "jumps": None}, "Hamiltonian is unbounded"),
         ({"drift": lambda s: s.y}, "there is no s.y here"),

@@ -14,7 +14,8 @@ from fbsde_keras.estimate.audit import audit
 from fbsde_keras.estimate.estimator import FINEST_BASE, Estimator, Goal
 from fbsde_keras.estimate.ladder import Ladder
 from fbsde_keras.estimate.sampling import ValueSampler
-from fbsde_keras.formulation.objective import visited_points
+from fbsde_keras.formulation.hamiltonian import OfAdjoint
+from fbsde_keras.formulation.optimality import shortfall
 from fbsde_keras.problems.jumps import proportional
 from fbsde_keras.simulate.timeline import Timeline
 
@@ -158,8 +159,9 @@ def test_the_audit_measures_a_wrong_y_and_bounds_its_effect():
 def test_a_hamiltonian_check_that_is_not_a_number_fails():
     model = fk.DeepFBSDE(fk.problems.lq_jumps())
     shift_output(model, "z", np.nan)
-    assert tf.math.is_nan(visited_points(model.policy, model.grid, 0).z).numpy().all()
-    assert "doesn't maximise" in model.formulation.review(model.policy, model.grid, 0).failures[0]
+    point = model.policy.point(*model.equation.probes(8)[:2], groups=None)
+    hamiltonian, weights = OfAdjoint(model.equation, point), np.full(8, 1 / 8)
+    assert np.isnan(shortfall(hamiltonian, model.policy.scales.u_std, weights, 0))
 
 
 @pytest.mark.parametrize("leftover", [0, 2e-4, 3e-4, 4e-4])
@@ -199,4 +201,4 @@ def test_the_first_guess_at_a_digital_is_nearly_its_price(payoff):
         t, spread = 1 - left + 0 * x[:, :1], 0.5 * left**0.5 + 1e-30
         exact = special.ndtr((x[:, 0] - 1) / spread) * special.ndtr((2 - x[:, 1]) / spread)
         found = policy.blur.over(1 - t, t, x).final(x)[:, 0]
-        np.testing.assert_allclose(found, exact, atol=0.04 * bool(left))
+        np.testing.assert_allclose(found, exact, atol=0.04 if left else 1e-12)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import assert_mean
 
-from experiments import cases
+from experiments import cases, controls
 from experiments.families import black
 from fbsde_keras import problems
 
@@ -90,6 +90,28 @@ def test_other_quantities():
     assert cases.merton_box().reference.y0 == pytest.approx(12.7613, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("problem", "objective", "u"),
+    [
+        (problems.market_maker, 22.014707, 0.736664),
+        (lambda: problems.market_maker(2, 20, correlation=0.8), 16.796139, 0.767695),
+        (problems.avellaneda_stoikov, -np.exp(-6.4133489), 0.671628),
+        (problems.controlled_rate, -0.444417, -0.149607),
+        (lambda: problems.controlled_rate(100), -49.816584, -0.004901),
+        (problems.execution, 100 - 0.0159184, 1.591838),
+        (problems.dividends, 1.3983, None),
+        (controls.flat_start, 1.5, 3),
+        (controls.two_peaks, 1.992177, None),
+        (controls.slope_and_step, 0.708399, None),
+        (controls.lone_step, 0.620115, None),
+    ],
+)
+def test_controls(problem, objective, u):
+    exact = (problem := problem()).reference
+    assert exact.objective == pytest.approx(objective, rel=1e-5)
+    assert not u or exact.u(0, problem.x0[None])[0, 0] == pytest.approx(u, abs=1e-6)
+
+
 def test_square_root_models_where_they_meet_others():
     assert cases.long_heston().reference.y0 == pytest.approx(4.95212, abs=1e-5)
     still = problems.bates_call(1, 0.9, 1, 0.05, 0.0625, 0.0625, 1, 1e-3, 0, 0.3, 0.5, 0.25)
@@ -112,5 +134,6 @@ def test_svcj_against_a_simulation_where_the_variance_moves_by_jumps_alone():
 
 def test_validation_covers_the_whole_library():
     assert set(problems.__all__) - {
-        name.split()[0] for name in cases.LIBRARY | cases.CONTRACTS | cases.VECTOR_MARKS
+        name.split()[0]
+        for name in cases.LIBRARY | cases.CONTRACTS | cases.VECTOR_MARKS | cases.CONTROLS
     } == {"xva"}

@@ -37,6 +37,9 @@ class Estimator:
         floor_causes: Its main cause and the remedy, for each component.
         scatter: The 95% half-width of a random error that more paths don't reduce, [k].
         unseen: What a payoff that no path reached may add, [k]. It counts in the bar alone.
+        size: From the estimate to the size that `rtol` is a part of.
+        unit: What one of the quantity is worth in the units of `atol`.
+        budget: Its share of the default number of paths.
         gap: What a better rule for exercise could gain. The estimate is in its middle.
         finest_base: The most steps that the coarsest grid may be refined to.
         step_remedy: What a user can do about a step bias.
@@ -53,6 +56,8 @@ class Estimator:
         """`spread` is the quantity's size should it be zero; `work` is for one step of one path."""
         self._goal, self._spread, self._work, self._report = goal, spread, work, report
         self.bias, self.floor, self.scatter, self.unseen = np.zeros((4, len(spread)))
+        self.size: Callable[[Array], Array] = np.abs
+        self.unit = self.budget = 1.0
         self.floor_causes = [ROUNDING] * len(spread)
         self.gap, self.finest_base = Gap(*np.zeros((2, len(spread)))), FINEST_BASE
         self.step_remedy = "Smooth the coefficients"
@@ -73,15 +78,16 @@ class Estimator:
     def tolerance(self) -> Array:
         """The error allowed. A value that can't be told from zero is measured by its spread."""
         estimate = self.estimate
-        size = np.abs(estimate.value)
+        size = self.size(estimate.value)
         # Bias must not count here, or a poor model would make any value look like zero.
         zero = size <= 2 * (estimate.noise + self.floor)
         size = np.where(zero, np.maximum(size, self._spread), size)
-        return np.maximum(self._goal.rtol * size, self._goal.atol) + self.unseen
+        return np.maximum(self._goal.rtol * size, self._goal.atol / self.unit) + self.unseen
 
     @property
     def most_paths(self) -> float:
-        return self._goal.max_paths or DEFAULT_WORK / (self.ladder.steps_per_path * self._work)
+        work = self.budget * DEFAULT_WORK
+        return self._goal.max_paths or work / (self.ladder.steps_per_path * self._work)
 
     def paths_needed(self, error: Array) -> float:
         """To bring every component's noise down to `error`."""
@@ -133,8 +139,8 @@ class Estimator:
         k = int(over.argmax())
         which = f"{name}[{k}]" if len(over) > 1 else name
         reached = estimate.error[k] / (self.tolerance[k] * AIM)
-        looser = f"set atol={_up(estimate.error[k] / AIM):g}"
-        if self.tolerance[k] > self._goal.atol and reached * self._goal.rtol < 0.5:
+        looser = f"set atol={_up(estimate.error[k] / AIM * self.unit):g}"
+        if self.tolerance[k] > self._goal.atol / self.unit and reached * self._goal.rtol < 0.5:
             looser = f"loosen rtol to {_up(reached * self._goal.rtol):g}"
         # The step bias that shows may be noise, which more paths would remove.
         noise = self.ladder.estimate(self.floor).noise - self.ladder.clear_step_bias

@@ -79,16 +79,12 @@ class Ladder:
 
     def finer(self, factor: int) -> "Ladder":
         """An empty ladder with more steps, on the same path numbers."""
-        base = self.base * factor
-        return Ladder(
-            self.sample,
-            self.batch,
-            self._first_path,
-            self._timeline,
-            base,
-            self._mapper,
-            self._rough,
-        )
+        return self.of(self.sample, factor)
+
+    def of(self, sample: Sample, factor: int = 1) -> "Ladder":
+        """The same for other samples."""
+        parts = self.batch, self._first_path, self._timeline, self.base * factor, self._mapper
+        return Ladder(sample, *parts, self._rough)
 
     def add(self, paths: float) -> None:
         """Samples at least this many more paths."""

@@ -5,6 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fbsde_keras.errors import Array
+from fbsde_keras.estimate.audit import Audit
+from fbsde_keras.estimate.estimator import Estimator, Goal
+from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.networks.functions import Functions
 from fbsde_keras.networks.policy import Policy
@@ -23,11 +26,14 @@ class Review(NamedTuple):
         equation: The policy's, or a better one if its paths have shown a guess to be wrong.
         bias: What the errors that were found can do to Y0, relative to its size.
         failures: A sentence for each check that failed.
+        u_error, loss: A control's distance from the best one, and the reward that it misses.
     """
 
     equation: Equation
     bias: float = 0.0
     failures: tuple[str, ...] = ()
+    u_error: float | None = None
+    loss: float = 0.0
 
 
 class Formulation:
@@ -59,12 +65,17 @@ class Formulation:
         """Where training paths start, [B, d]; or None for x0 or its box."""
         return None
 
-    def extra_loss(self, point: Point) -> Tensor:
+    def extra_loss(self, policy: Policy, scheme: Scheme, point: Point) -> Tensor:
         """A term for training to descend, beside the terminal mismatch."""
         return 0.0
 
-    def review(self, policy: Policy, grid: Grid, seed: int) -> Review:
+    def review(
+        self, sampler: ValueSampler, scorer: Scorer | None, grid: Grid, audit: Audit, goal: Goal
+    ) -> Review:
         return Review(self.equation)
+
+    def measure(self, y0: Estimator, policy: Policy, review: Review) -> None:
+        """Tells the estimator of Y0 what its tolerance is a part of, and any bias of its own."""
 
     def scorer(self, policy: Functions, seed: int) -> Scorer | None:
         """Samples of the objective, if there is one."""

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras.capture.blur import has_steps
+from fbsde_keras.problem.adjoint import Adjoint
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.layout import Loading
 from fbsde_keras.problem.schedule import RESET
@@ -19,10 +20,11 @@ from fbsde_keras.runtime import Tensor, finite
 
 def needs_blur(equation: Equation) -> bool:
     """Whether a payoff compares something of x, and a diffusion will smooth that."""
-    if equation.controls or not equation.m:
+    if isinstance(equation, Adjoint) or not equation.m:
         return False
     events = equation.contract.events if equation.contract else ()
-    payoffs = [equation.terms["terminal"], *(e.value for e in events if e.kind != RESET)]
+    last = equation.terms["terminal_reward" if equation.controls else "terminal"]
+    payoffs = [last, *(e.value for e in events if e.kind != RESET)]
     return any(has_steps(term.graph) for term in payoffs)
 
 

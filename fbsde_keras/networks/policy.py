@@ -18,9 +18,10 @@ from fbsde_keras.networks.fade import Fade
 from fbsde_keras.networks.functions import Functions, Wanted
 from fbsde_keras.networks.returns import log_index
 from fbsde_keras.networks.scales import Scales, width_divisor
+from fbsde_keras.problem.bellman import Bellman
 from fbsde_keras.problem.equation import LEARNED, Equation
 from fbsde_keras.problem.state import Point
-from fbsde_keras.runtime import Tensor, finite
+from fbsde_keras.runtime import Tensor, finite, gradient
 from fbsde_keras.simulate.euler import Moment
 from fbsde_keras.simulate.rollout import Choice
 from fbsde_keras.simulate.timeline import Timeline
@@ -113,8 +114,10 @@ class Policy(Functions):
         self._envelope = self.tails and Envelope(self._inputs, self._skip, rows.n, self.dtype)
         if self.tails and equation.structure.lognormal:
             self._add_block("envelope", rows.n, 0)
+        pushes = equation.m > 0 and "u" in equation.terms["drift"].reads
+        self._pushed = isinstance(equation, Bellman) and pushes
         if controls := equation.learned_controls:
-            self._add_block("u", controls, controls * rows.separable)
+            self._add_block("u", controls, controls * rows.separable + self._pushed)
         self.built = True
 
     @property
@@ -137,9 +140,11 @@ class Policy(Functions):
     def set_y0(self, y0: Array) -> None:
         """Moves Y0, and with it the value function near t = 0.
 
-        With events the blocks stay as they are, since they hold the rule for exercise.
+        With events the blocks stay as they are, since they hold the rule for exercise. So they do
+        over a box of many dimensions, whose centre says little of the rest.
         """
-        self.set_scales(y0=y0, level=self.scales.level + (0 if self.calendar else y0 - self.y0))
+        stays = self.calendar or self.equation.over_wide_box
+        self.set_scales(y0=y0, level=self.scales.level + (0 if stays else y0 - self.y0))
         self.start.assign(np.zeros(len(y0), self.dtype))
 
     @property
@@ -241,7 +246,7 @@ class Policy(Functions):
             features = self._features(moment.t, x, groups, scales)
             exposures = bool(wanted & {"z", "r"})
             if "u" in self.blocks and (exposures or "u" in wanted):
-                point = point._replace(u=self._control(x, features, scales))
+                point = point._replace(u=self._control(point, features, scales, groups))
             if "y" in wanted:
                 point = point._replace(y=self._value(x, features, scales, first_is_start))
             if exposures:
@@ -364,12 +369,32 @@ class Policy(Functions):
     def _anchor(self) -> Tensor:
         return self.y0
 
-    def _control(self, x: Tensor, features: Features, scales: Scales) -> Tensor:
+    def _push(self, point: Point, scales: Scales) -> Tensor:
+        """A guess at u, [B, controls]: the way in which its drift raises the value, as long as Z.
+
+        Under a quadratic cost the best u is just that, also beside a step, where Z is unbounded.
+        """
+        equation = self.equation
+        rest = equation.at_rest(point.t, point.x, point.y, scales.u_mean + 0 * point.x[:, :1])
+        slope = equation.diffusion(rest).finite().unpull(point.z)[:, 0]
+        force = (
+            gradient(lambda u: equation.drift(rest._replace(u=u)) * slope, rest.u) * scales.u_std
+        )
+        usual = scales.spread * equation.per_root_horizon.tensor / math.sqrt(equation.controls)
+        length = tf.math.divide_no_nan(tf.norm(point.z, axis=2), usual)
+        return tf.stop_gradient(finite(force / tf.norm(force, axis=1, keepdims=True) * length))
+
+    def _control(
+        self, point: Point, features: Features, scales: Scales, groups: int | None
+    ) -> Tensor:
         equation = self.equation
         raw = self.blocks["u"].blend(features.inputs, features.shares)
         if equation.rows.separable:
             shift, factor = tf.split(raw, 2, 1)
-            raw = shift + factor * (x - scales.x_mean) / scales.x_std
+            raw = shift + factor * (point.x - scales.x_mean) / scales.x_std
+        elif self._pushed:
+            push = self._push(self._exposures(point, features, scales, groups).point, scales)
+            raw = raw[:, :-1] / width_divisor(equation.controls) ** 2 + raw[:, -1:] * push
 
         @tf.custom_gradient
         def bounded(free: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -1,56 +1,27 @@
 """The FBSDE of a control problem, from Pontryagin's principle and automatic differentiation."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 from fbsde_keras import runtime
 from fbsde_keras.data import Data
-from fbsde_keras.errors import Array
-from fbsde_keras.problem.captured import Captured
-from fbsde_keras.problem.equation import LEARNED, Equation
+from fbsde_keras.problem.controlled import Controlled
+from fbsde_keras.problem.equation import LEARNED
 from fbsde_keras.problem.state import Point
-from fbsde_keras.problem.structure import Structure
 from fbsde_keras.runtime import Tensor
 
-# u stays this far inside a bound, where a reward such as log(u) is still finite.
-RELATIVE_MARGIN, LEAST_MARGIN = 1e-6, 1e-12
 INSET = 1e-2  # Of the way from a boundary to the start. A root is ten times as steep there.
 
 
-class Adjoint(Equation):
+class Adjoint(Controlled):
     """Y is the marginal value of X: f is the x-gradient of H at fixed u, and g that of G."""
-
-    def __init__(
-        self, problem: Captured, structure: Structure, nodes: Sequence[Any] | None = None
-    ) -> None:
-        super().__init__(problem, structure, nodes)
-        for jumps in problem.jumps:
-            if jumps.rate.reads - {"t"}:
-                raise ValueError(
-                    f"{jumps.rate.name} may read only s.t in a Control. This form of the "
-                    "maximum principle holds the jump measure fixed, so it misses the effect of "
-                    "x or u on a rate."
-                )
-        if "u" not in structure.forward_reads | self.terms["reward"].reads:
-            raise ValueError(
-                "No coefficient of this Control reads s.u, so there is nothing to choose."
-            )
-        self.learned_controls = 0 if "argmax" in self.terms else self.controls
-        self.low, self.high = bounds = problem.bounds
-        margin = RELATIVE_MARGIN * np.abs(np.where(np.isinf(bounds), 0, bounds)) + LEAST_MARGIN
-        margin = np.fmin(margin, (self.high - self.low) / 2)
-        self._ends = [
-            Data(self.low + margin[0], self.dtype),
-            Data(self.high - margin[1], self.dtype),
-        ]
 
     @property
     def data(self) -> list[Data]:
-        return [*super().data, *self._ends, *self._interior]
+        return [*super().data, *self._interior]
 
     @property
     def driver_reads(self) -> frozenset[str]:
@@ -66,17 +37,6 @@ class Adjoint(Equation):
         if self.learned_controls or any(getattr(point, field) is None for field in needed):
             return point
         return point._replace(u=self.bounded(self._on_each_path("argmax", point, self.controls)))
-
-    def bounded(self, u: Tensor) -> Tensor:
-        return tf.minimum(tf.maximum(u, self._ends[0].tensor), self._ends[1].tensor)
-
-    def reward(self, point: Point) -> Tensor:
-        """F, [B, 1]."""
-        return self._on_each_path("reward", point, 1)
-
-    def terminal_reward(self, x: Tensor) -> Tensor:
-        """G, [B, 1]."""
-        return self._on_each_path("terminal_reward", Point(None, x), 1)
 
     def hamiltonian_terms(self, point: Point) -> list[Tensor]:
         """F, b.y, tr(sigma^T z) and each family's integral of gamma.R, each [B, 1]."""
@@ -128,13 +88,3 @@ class Adjoint(Equation):
         box = np.outer([-np.inf, np.inf], np.ones(self.d))
         box[:, components] = [end.array for end in ends]
         return [Data(end, self.dtype) for end in (1 - INSET) * box + INSET * self.inner_state]
-
-    @property
-    def _u_start(self) -> Array:
-        """An admissible control: the middle of two bounds, one past a lone one, or zero."""
-        low, high = self.low, self.high
-        with np.errstate(invalid="ignore"):
-            inside = np.where(
-                np.isinf(high), low + 1, np.where(np.isinf(low), high - 1, (low + high) / 2)
-            )
-        return np.where(np.isinf(high - low) & (low < 0) & (high > 0), 0, inside)

@@ -74,16 +74,23 @@ class Captured:
 
 
 def capture_problem(
-    problem: Problem, dtype: Any = "float32", rtol: float = 1e-3, rates: Sequence[float] = ()
+    problem: Problem,
+    dtype: Any = "float32",
+    rtol: float = 1e-3,
+    rates: Sequence[float] = (),
+    of_value: bool = False,
 ) -> Captured:
-    """`rtol` sets the tables of marks. A Levy density's needs its family's usual rate too."""
+    """`rtol` sets the tables of marks. A Levy density's needs its family's usual rate too.
+
+    `of_value` makes a control's Y its value, and not the adjoint.
+    """
     if not isinstance(problem, FBSDE | Control):
         hint = " Call it to get the problem." * callable(problem)
         raise TypeError(
             f"problem must be an fk.FBSDE or an fk.Control; got {brief(problem)}.{hint}"
         )
     compiled.start()
-    return _Capturing(problem, dtype_name(dtype), rtol, rates).result()
+    return _Capturing(problem, dtype_name(dtype), rtol, rates, of_value).result()
 
 
 def dtype_name(dtype: Any) -> str:
@@ -112,9 +119,14 @@ class _Capturing:
     """Finds the sizes n, l and m, which show only in values that may themselves read Z and R."""
 
     def __init__(
-        self, problem: FBSDE | Control, dtype: str, rtol: float, rates: Sequence[float]
+        self,
+        problem: FBSDE | Control,
+        dtype: str,
+        rtol: float,
+        rates: Sequence[float],
+        of_value: bool,
     ) -> None:
-        self.problem, self.dtype = problem, dtype
+        self.problem, self.dtype, self.of_value = problem, dtype, of_value
         start = problem.x0
         self.box = Box(start.low, start.high) if isinstance(start, Box) else Box(start, start)
         self.d = d = len(self.box.low)
@@ -127,7 +139,7 @@ class _Capturing:
         self._captured: dict[str, Coefficient] = {}
         self._sources: dict[tuple[int, ...], tuple[Sources, ...]] = {}
         if isinstance(problem, Control):
-            self.allowed, self.controls, self.n = "txu", problem.controls, d
+            self.allowed, self.controls, self.n = "txu", problem.controls, 1 if of_value else d
             self.terminal = self._of_x("terminal_reward", problem.terminal_reward).expecting(
                 "[B] or [B, 1]: one number a path", (1,)
             )
@@ -160,7 +172,11 @@ class _Capturing:
         sources = tuple(with_integrands(each, every, sizes) for each in sizes.sources)
         sizes = sizes._replace(sources=sources)
         horizon, dtype = problem.horizon, self.dtype
-        schedule = capture_events(problem.events, horizon, self._of_state, d, self.n, dtype)
+
+        def of_event(name: str, term: Term, fields: str) -> Coefficient:
+            return self._of_state(name, term, "tx" if self.controls else fields)
+
+        schedule = capture_events(problem.events, horizon, of_event, d, self.n, dtype)
         return Captured(dtype, horizon, self.box, sizes, terms, jumps, bounds, schedule)
 
     @property
@@ -285,7 +301,7 @@ class _Capturing:
             expected = f"[B, n] = [B, {n}], as terminal does"
             return {"driver": driver.expecting(expected, (n,), *shared)}
         terms = {"reward": self._of_state("reward", problem.reward).expecting("[B, 1]", (1,))}
-        if problem.argmax is not None:
+        if problem.argmax is not None and not self.of_value:
             argmax = self._of_state("argmax", problem.argmax, "txyzr")
             terms["argmax"] = argmax.expecting(f"[B, {k}]", (k,))
         return terms

@@ -59,6 +59,8 @@ class Equation:
         check_size("Z and R", self.entries, MOST_ENTRIES, "entries that can differ from zero")
         self.x0, low, high = self.box.centre, self.box.low, self.box.high
         self.over_region = bool((low < high).any())
+        # In many dimensions nearly all of a box is far from its centre.
+        self.over_wide_box = bool((low < high).sum() > 2)
         self.start, self.corner = Data(self.x0, self.dtype), Data(low, self.dtype)
         self.extent = Data(high - low, self.dtype)
         self.per_horizon = Data(1 / self.horizon, self.dtype)
@@ -318,7 +320,9 @@ class Equation:
 
     def _contract_for(self, owner: "Equation") -> Contract | None:
         schedule, non_negative = self.problem.schedule, self.structure.non_negative
-        return schedule and Contract(schedule, owner.evaluate, self.start, self.rows, non_negative)
+        if schedule is None:
+            return None
+        return Contract(schedule, owner.evaluate, self.start, self.rows, non_negative)
 
     def _known_drift(self, point: Point) -> Tensor:
         """b for the `Structure.drifting` components, which need no learned field; else zero."""

@@ -90,6 +90,11 @@ class Family:
     def reads(self) -> frozenset[str]:
         return (self.rate_term.reads | self.size_term.reads) - {"w"}
 
+    @property
+    def steered(self) -> bool:
+        """Whether a control sets its rates."""
+        return "u" in self.rate_term.reads
+
     def rate(self, point: Point) -> Tensor:
         """Each source's total mass, [B or 1, sources]."""
         rate = self._evaluate(self.rate_term, point)

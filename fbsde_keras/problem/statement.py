@@ -8,7 +8,7 @@ import numpy as np
 from fbsde_keras.errors import Array, brief, positive, real_array, vector, whole
 from fbsde_keras.marks.given import checked_marks
 from fbsde_keras.marks.levy import LevyDensity
-from fbsde_keras.problem.events import Event, checked_events
+from fbsde_keras.problem.events import Event, Exercise, checked_events
 from fbsde_keras.problem.term import optional_term, required_term
 
 
@@ -139,7 +139,8 @@ class Control(Problem):
         terminal_reward: A function of x [B, d] giving [B] or [B, 1].
         bounds: `(low, high)`, each a number, one per control, or None for no bound.
         argmax: An optional formula for the Hamiltonian's maximiser, [B, controls]. It reads
-            `s.t`, `s.x`, `s.y`, `s.z` and `s.r`.
+            `s.t`, `s.x`, and the adjoint's `s.y`, `s.z` and `s.r`.
+        events: `Payment`, `Reset` and `Exit`. Amounts and payoffs are rewards, [B, 1].
     """
 
     def __init__(
@@ -155,13 +156,17 @@ class Control(Problem):
         bounds: Any = None,
         argmax: Any = None,
         brownian_dim: Any = None,
+        events: Any = None,
     ) -> None:
         super().__init__(x0, horizon, drift, diffusion, jumps, brownian_dim)
+        self.events = checked_events(events, self.horizon)
+        if any(isinstance(event, Exercise) for event in self.events):
+            raise ValueError("A Control takes no Exercise; only Payment, Reset and Exit.")
         self.controls = whole("controls", controls)
         self.reward = optional_term("reward", reward)
         self.terminal_reward = optional_term("terminal_reward", terminal_reward)
-        if reward is None and terminal_reward is None:
-            raise TypeError("Control needs a reward or a terminal_reward; got neither.")
+        if reward is None and terminal_reward is None and not self.events:
+            raise TypeError("Control needs a reward or a terminal_reward, or events; got none.")
         self.argmax = optional_term("argmax", argmax)
         try:
             low, high = (None, None) if bounds is None else bounds

@@ -1,7 +1,14 @@
 """Test problems as functions with parameters. Each result has a `reference`."""
 
 from fbsde_keras.problems.article import exponential, exponential_twin
-from fbsde_keras.problems.control import consumption, lq_dense, lq_jumps, portfolio
+from fbsde_keras.problems.control import (
+    consumption,
+    controlled_rate,
+    dividends,
+    lq_dense,
+    lq_jumps,
+    portfolio,
+)
 from fbsde_keras.problems.coupled import (
     controlled_brownian,
     coupled_sine,
@@ -39,6 +46,7 @@ from fbsde_keras.problems.jumps import (
     variance_gamma_call,
 )
 from fbsde_keras.problems.square_root import bates_call, cev_call, cir_bond, heston_call, svcj_call
+from fbsde_keras.problems.trading import avellaneda_stoikov, execution, market_maker
 from fbsde_keras.problems.xva import cva, xva
 
 __all__ = [
@@ -47,6 +55,7 @@ __all__ = [
     "american_put",
     "asian_call",
     "autocall",
+    "avellaneda_stoikov",
     "barrier_call",
     "bates_call",
     "bermudan_put",
@@ -56,6 +65,7 @@ __all__ = [
     "cir_bond",
     "consumption",
     "controlled_brownian",
+    "controlled_rate",
     "coupled_merton",
     "coupled_sine",
     "coupled_volatility",
@@ -63,6 +73,8 @@ __all__ = [
     "cva",
     "default_risk",
     "different_rates",
+    "dividends",
+    "execution",
     "exponential",
     "exponential_twin",
     "heston_american_put",
@@ -74,6 +86,7 @@ __all__ = [
     "long_horizon",
     "lq_dense",
     "lq_jumps",
+    "market_maker",
     "max_call",
     "merton_basket",
     "merton_call",

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 from keras import ops
-from scipy import integrate, optimize
+from scipy import integrate, interpolate, linalg, optimize, stats
 
 from fbsde_keras.errors import Array, whole
-from fbsde_keras.problem.statement import FBSDE, Control, Jumps
+from fbsde_keras.problem.events import Exit
+from fbsde_keras.problem.statement import FBSDE, Box, Control, Jumps
 from fbsde_keras.problems.reference import diagonal, known, total
 
 
@@ -65,7 +66,13 @@ def lq_jumps(
     def u(t: float, x: Array) -> Array:
         return -x / (sign / slope(t) + risk)
 
-    best = {"u": u, "objective": -d * (riccati(horizon) @ [0.5, 1])} if sign < 0 else {}
+    def value(t: float, x: Array) -> Array:
+        curvature, level = riccati(horizon - t)
+        return -(curvature * x**2 / 2 + level).sum(1)
+
+    best = (
+        {"u": u, "value": value, "objective": value(0, np.ones((1, d))).item()} if sign < 0 else {}
+    )
     return known(
         problem,
         y=lambda t, x: slope(t) * x,
@@ -192,4 +199,95 @@ def consumption(
         r=lambda t, x, w=None: crash / (1 - crash) * y(t, x)[..., None],
         u=lambda t, x: np.full_like(x, 1 / (span - t)),
         objective=growth * (span**2 - 1) / 2 - span * np.log(span),
+    )
+
+
+def controlled_rate(d: int = 1, x0: Any = 1.0, horizon: float = 1.0) -> Control:
+    """Pushing X also brings jumps, at the rate 2 |u|^2 (Cheridito, Dupret and Hainaut).
+
+    x0 is one number for all components, or a Box of them.
+    """
+    ones = np.ones(whole("d", d))
+    start = Box(x0.low * ones, x0.high * ones) if isinstance(x0, Box) else x0 * ones
+    marks = stats.multivariate_normal(0 * ones)
+    problem = Control(
+        x0=start,
+        horizon=horizon,
+        controls=d,
+        drift=lambda s: s.u,
+        diffusion=1.0,
+        jumps=Jumps(lambda s: 2 * total(s.u**2), lambda s, w: w[:, 0], marks),
+        reward=lambda s: -total(s.u**2),
+        terminal_reward=lambda x: -total(x**2) / 4,
+    )
+    # The cost is h |x|^2 / 2 + c, with h and c functions of the time that is left.
+    riccati = integrate.solve_ivp(
+        lambda _, v: [-(v[0] ** 2) / (2 + 2 * d * v[0]), d * v[0] / 2],
+        (0, horizon),
+        [0.5, 0],
+        dense_output=True,
+        rtol=1e-10,
+        atol=1e-12,
+    ).sol
+
+    def value(t: float, x: Array) -> Array:
+        h, c = riccati(horizon - t)
+        return -(h * np.square(x).sum(1) / 2 + c)
+
+    def y(t: float, x: Array) -> Array:
+        return -riccati(horizon - t)[0] * x
+
+    def u(t: float, x: Array) -> Array:
+        return y(t, x) / (2 + 2 * d * riccati(horizon - t)[0])
+
+    centre = start.centre if isinstance(start, Box) else start
+    return known(problem, y=y, u=u, value=value, objective=value(0, centre[None]).item())
+
+
+def dividends(
+    x0: float = 1.0,
+    horizon: float = 2.0,
+    income: float = 0.5,
+    vol: float = 0.8,
+    most: float = 1.5,
+    discount: float = 0.1,
+) -> Control:
+    """The rate at which to pay out a surplus, until ruin. It is nothing or the `most`."""
+    problem = Control(
+        x0=x0,
+        horizon=horizon,
+        controls=1,
+        drift=lambda s: income - s.u,
+        diffusion=vol,
+        reward=lambda s: ops.exp(-discount * s.t) * s.u,
+        bounds=(0, most),
+        events=[Exit(None, lambda s: s.x)],
+    )
+    # Bellman's equation by finite differences, and the formula of backward differences in time.
+    top = x0 + max(income, most) * horizon + 6 * vol * horizon**0.5
+    (levels, cell), times = np.linspace(0, top, 1201, retstep=True), np.linspace(0, horizon, 801)
+    step, spread = times[1], vol**2 / (2 * cell**2)
+    values = np.zeros((len(times) + 1, len(levels)))
+    for i in reversed(range(len(times) - 1)):
+        first, worth = i == len(times) - 2, np.exp(-discount * times[i])
+        paid = most * (np.gradient(2 * values[i + 1] - values[i + 2], cell) < worth)
+        pull = (income - paid) / (2 * cell)
+        bands = np.array(
+            [-spread - pull, 2 * spread + (1 if first else 1.5) / step + 0 * pull, pull - spread]
+        )
+        bands[:, 0], bands[0, -1], bands[2, -1] = (0, 1, 0), 0, -2 * spread
+        right = worth * paid + (0 if first else 2 * values[i + 1] - values[i + 2] / 2) / step
+        shifted = [np.roll(bands[0], 1), bands[1], np.roll(bands[2], -1)]
+        values[i] = linalg.solve_banded((1, 1), shifted, right * (levels > 0))
+    surface = interpolate.RectBivariateSpline(times, levels, values[:-1])
+
+    def y(t: float, x: Array) -> Array:
+        return surface.ev(t, x, dy=1)
+
+    return known(
+        problem,
+        y=y,
+        value=lambda t, x: surface.ev(t, x[:, 0]),
+        objective=surface.ev(0, x0).item(),
+        accuracy=1e-4,
     )

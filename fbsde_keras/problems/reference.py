@@ -20,7 +20,7 @@ class Reference:
     Attributes:
         y0: [n].
         accuracy: The relative error that `y0` itself may have.
-        y, z, r, u: NumPy functions with the arguments and shapes of `Solution`'s.
+        y, z, r, u, value: NumPy functions with the arguments and shapes of `Solution`'s.
         objective: The best objective of a `Control`.
     """
 
@@ -33,9 +33,10 @@ class Reference:
         u: Field = None,
         objective: float | None = None,
         accuracy: float = 0.0,
+        value: Field = None,
     ) -> None:
         self._y0, self.accuracy, self.objective = y0, accuracy, objective
-        self.y, self.z, self.r, self.u = y, z, r, u
+        self.y, self.z, self.r, self.u, self.value = y, z, r, u, value
 
     @functools.cached_property
     def y0(self) -> Array | None:

@@ -7,7 +7,6 @@ import numpy as np
 
 from fbsde_keras import files
 from fbsde_keras.errors import Array
-from fbsde_keras.estimate.ladder import Estimate
 from fbsde_keras.results.paths import Paths
 
 SHOWN_PATHS, SHOWN_COMPONENTS = 12, 4
@@ -26,14 +25,14 @@ def check_figure_path(path: Any) -> Path:
     return target
 
 
-def overview(history: dict[str, list], y0: Estimate, paths: Paths, path: Any) -> Any:
+def overview(history: dict[str, list], y0: Array, paths: Paths, path: Any) -> Any:
     """Eight panels at most. Many components are shown by their mean or their size."""
     from matplotlib import pyplot  # Slow to import, and most runs never plot.
 
     target = None if path is None else check_figure_path(path)
     figure, grid = pyplot.subplots(2, 4, figsize=(16, 7.5), layout="constrained")
     panels = iter(grid.ravel())
-    n, shown = len(y0.value), min(len(y0.value), SHOWN_COMPONENTS)
+    n, shown = len(y0), min(len(y0), SHOWN_COMPONENTS)
 
     axes = next(panels)
     axes.plot(history["iteration"], history["loss"])
@@ -47,9 +46,7 @@ def overview(history: dict[str, list], y0: Estimate, paths: Paths, path: Any) ->
         label=[f"Y0[{k}]" for k in range(shown)],
     )
     for k in range(shown):
-        axes.axhline(
-            y0.value[k], color="grey", linestyle=":", label=None if k else "final estimate"
-        )
+        axes.axhline(y0[k], color="grey", linestyle=":", label=None if k else "final estimate")
     axes.set(title="Y0 in training" + f" (first {shown} of {n})" * (shown < n), xlabel="iteration")
     axes.legend()
 

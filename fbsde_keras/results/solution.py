@@ -11,10 +11,11 @@ from fbsde_keras import runtime
 from fbsde_keras.errors import Array, brief, finite_array, whole
 from fbsde_keras.estimate.ladder import Ladder
 from fbsde_keras.formulation.control import ControlFormulation
+from fbsde_keras.problem.bellman import Bellman
 from fbsde_keras.problem.schedule import EXERCISE
 from fbsde_keras.results import hedging, plots
 from fbsde_keras.results.paths import Exposure, Paths, exposure, simulate
-from fbsde_keras.serving.endpoints import Endpoints
+from fbsde_keras.serving.control import ControlEndpoints, Start, endpoints_of
 from fbsde_keras.serving.export import export
 from fbsde_keras.simulate.grid import MOST_STEPS
 from fbsde_keras.simulate.noise import SCORE
@@ -49,7 +50,8 @@ class Solution:
         bounds: With `Exercise` in a linear problem, `Bounds` that Y0 is in the middle of.
         converged: Whether the tolerance was met and every check passed.
         limits: If not, a sentence for each cause.
-        objective, objective_error: For a `Control`, the learned policy's expected reward.
+        objective, objective_error: For a `Control`, the best expected reward.
+        u_error: For a `Control`, about how far u is from the best policy, in relative L2.
         model: The trained `DeepFBSDE`; None for a stored run whose blocks this release lacks.
         history: Lists of "iteration", "loss", "y0" and "learning_rate".
         seconds: The time that this call spent in each phase.
@@ -58,7 +60,7 @@ class Solution:
     def __init__(
         self, answer: Answer, settings: dict[str, Any], seconds: dict[str, float], chief: bool
     ) -> None:
-        self._y0, self._objective, self.limits, gap = answer.verdict
+        self._y0, self._objective, self.limits, gap, self.u_error = answer.verdict
         self.y0, self.y0_error = self._y0.value, self._y0.error
         self.bounds = None
         if gap is not None:
@@ -70,7 +72,10 @@ class Solution:
         self._answer, self._settings, self._chief = answer, settings, chief
         # A copy, so that training `model` further can't part the functions from their verdict.
         self._policy, self._equation = answer.policy.copy(), answer.policy.equation
-        self._endpoints = Endpoints(self._policy, answer.grid)
+        self._at_start = None if self.objective is None else Start(self.y0, self.objective)
+        self._endpoints = endpoints_of(self._policy, answer.grid, self._at_start)
+        # The estimate that took the work.
+        self._main = (isinstance(self._equation, Bellman) and self._objective) or self._y0
         self._traced: dict[str, Any] = {}
 
     def y(self, t: Any, x: Any) -> Array:
@@ -96,6 +101,14 @@ class Solution:
         """The learned control, [B, controls]."""
         self._control("u")
         return self._field("u", t, x)
+
+    def value(self, t: Any, x: Any) -> Array:
+        """The best objective from these states, [B]."""
+        self._control("value")
+        assert isinstance(self._endpoints, ControlEndpoints)
+        states = self._states(t, x)
+        self._endpoints.prepare()
+        return self._call("value", self._endpoints.value, *states)
 
     def exercise(self, t: Any, x: Any, by: str | None = None) -> Array:
         """Whether to exercise each component, [B, n]: by the "holder", the "issuer" or either."""
@@ -162,12 +175,18 @@ class Solution:
     def plot(self, path: Any = None) -> Any:
         """A figure of training, paths, the terminal fit, Z and R; saved if given a path."""
         sample = self.simulate(min(500, max(8, self._endpoints.chunk)))
-        return plots.overview(self.history, self._y0, sample, path)
+        return plots.overview(self.history, self._policy.y0.numpy(), sample, path)
 
     def export(self, path: Any) -> None:
         """Writes the SavedModel. Among several workers, only the chief writes."""
         if self._chief:
-            export(self._policy, self._answer.grid, path, {**self._settings, **self.summary()})
+            export(
+                self._policy,
+                self._answer.grid,
+                path,
+                {**self._settings, **self.summary()},
+                self._at_start,
+            )
 
     def summary(self) -> dict[str, Any]:
         """The result and its cost, as plain values fit for JSON."""
@@ -176,9 +195,10 @@ class Solution:
             summary["bounds"] = {name: v.tolist() for name, v in self.bounds._asdict().items()}
         if self._objective:
             summary |= {"objective": self.objective, "objective_error": self.objective_error}
+            summary |= {"u_error": self.u_error}
         cost = {
             "iterations": self._answer.iterations,
-            "paths": self._y0.paths,
+            "paths": self._main.paths,
             "seconds": self.seconds,
         }
         return {**summary, "converged": self.converged, "limits": self.limits, **cost}
@@ -198,6 +218,8 @@ class Solution:
             rows.insert(
                 0, ("objective", _with_error(self._objective.value[0], self._objective.error[0]))
             )
+        if self.u_error is not None:
+            rows.insert(1, ("u", f"about {self.u_error:.1%} from the best policy"))
         verdict = "yes" if self.converged else "NO"
         rows.append(
             ("converged", f"{verdict} (rtol {self._settings['rtol']:g}; +- is a 95% interval)")
@@ -206,7 +228,7 @@ class Solution:
         cost = (
             f"{sum(self.seconds.values()):.1f} s on {'GPU' if runtime.on_gpu() else 'CPU'}: "
             f"{self._answer.iterations:,} iterations at {self._answer.grid.steps} steps, "
-            f"then {self._y0.paths:,} paths at up to {self._y0.steps}"
+            f"then {self._main.paths:,} paths at up to {self._main.steps}"
         )
         width = max(len(label) for label, _ in rows)
         return "\n".join(f"{label:<{width}}  {text}" for label, text in [*rows, ("cost", cost)])

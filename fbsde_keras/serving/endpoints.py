@@ -37,6 +37,9 @@ class Endpoints:
     def has_exercise(self) -> bool:
         return self.equation.contract is not None and self.equation.contract.schedule.has(*EXERCISE)
 
+    def y0(self) -> Tensor:
+        return self.policy.y0
+
     def point(self, t: Tensor, x: Tensor, wanted: Wanted = LEARNED) -> Point:
         if not self.equation.contract:
             return self.policy.point(t, x, wanted, None)

@@ -14,6 +14,7 @@ import tensorflow as tf
 from fbsde_keras import compiled, files, runtime
 from fbsde_keras.networks.functions import Functions
 from fbsde_keras.runtime import Tensor
+from fbsde_keras.serving.control import ControlEndpoints, Start, endpoints_of
 from fbsde_keras.serving.endpoints import Endpoints
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.jumps import FAULTS
@@ -22,7 +23,9 @@ FORMAT = 1
 MANIFEST = "assets.extra/fbsde_keras.json"
 
 
-def export(policy: Functions, grid: Grid, path: Any, settings: dict[str, Any]) -> None:
+def export(
+    policy: Functions, grid: Grid, path: Any, settings: dict[str, Any], start: Start | None = None
+) -> None:
     """Writes beside `path`, then moves into place, so that a failure leaves `path` as it was."""
     target = check_replaceable(path)
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -32,7 +35,7 @@ def export(policy: Functions, grid: Grid, path: Any, settings: dict[str, Any]) -
         # A copy has plain variables, if it is made on a thread that no strategy's scope reaches.
         with ThreadPoolExecutor(1) as outside:
             plain = outside.submit(policy.copy).result()
-        module, serving = _module(Endpoints(plain, grid))
+        module, serving = _module(endpoints_of(plain, grid, start))
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         try:
             with runtime.muted():
@@ -116,6 +119,9 @@ def _module(endpoints: Endpoints) -> tuple[Any, Any]:
     equation, dtype = endpoints.equation, endpoints.equation.dtype
     d, horizon, loose = equation.d, equation.horizon, tf.TensorSpec(None, tf.float32)
 
+    if isinstance(endpoints, ControlEndpoints):
+        endpoints.prepare()
+
     def require(value: Tensor, holds: Tensor, message: str, *got: Tensor) -> Tensor:
         with tf.control_dependencies([tf.Assert(holds, [message, *got], 8)]):
             return tf.identity(value)
@@ -141,7 +147,10 @@ def _module(endpoints: Endpoints) -> tuple[Any, Any]:
         return tf.cast(tf.broadcast_to(t, [count, 1]), dtype), tf.cast(x, dtype)
 
     def all_fields(t: Tensor, x: Tensor) -> dict[str, Tensor]:
-        return endpoints.fields(t, x) | (endpoints.exercise(t, x) if endpoints.has_exercise else {})
+        found = endpoints.fields(t, x) | (
+            endpoints.value(t, x) if isinstance(endpoints, ControlEndpoints) else {}
+        )
+        return found | (endpoints.exercise(t, x) if endpoints.has_exercise else {})
 
     def policy(t: Tensor, x: Tensor) -> dict[str, Tensor]:
         return endpoints.any_size(all_fields, *states(t, x))
@@ -176,7 +185,7 @@ def _module(endpoints: Endpoints) -> tuple[Any, Any]:
 
     module, count = tf.Module(), tf.TensorSpec([], tf.int64)
     module.weights = [weight.value for weight in endpoints.policy.weights]
-    module.y0 = endpoint(lambda: endpoints.policy.y0)
+    module.y0 = endpoint(endpoints.y0)
     module.policy = endpoint(policy, loose, loose)
     module.gradient = endpoint(gradient, loose, loose)
     module.simulate = endpoint(simulate, count, count)

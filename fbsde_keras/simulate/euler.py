@@ -14,8 +14,12 @@ from fbsde_keras.simulate import boundary_step
 from fbsde_keras.simulate.barrier import Move, cross_barriers
 from fbsde_keras.simulate.grid import Steps
 from fbsde_keras.simulate.jumps import MOST_JUMPS, Clocks, JumpNoise, JumpSampler
-from fbsde_keras.simulate.noise import BRIDGE, BROWNIAN, JUMPS, READING, START, Noise
+from fbsde_keras.simulate.noise import BRIDGE, BROWNIAN, JUMPS, PUSH, READING, START, Noise
 from fbsde_keras.simulate.proposal import Mixture, Proposal
+
+# Starts in a wide box are drawn towards its centre: this share to within this part of the way out,
+# and most of the others to between there and the faces, where an evenly drawn state lies.
+CENTRAL_SHARE, CENTRAL_REACH = 0.2, 0.7
 
 
 class Moment(NamedTuple):
@@ -153,6 +157,11 @@ class Scheme:
         if x is None and equation.over_region:
             # Denser towards the faces, where a fit has data on one side only.
             place = tf.sin(self.noise.uniform(START, 0, equation.d) * (np.pi / 2)) ** 2
+            if equation.over_wide_box:
+                chance = self.noise.uniform(PUSH, 1, 1)
+                outer = CENTRAL_REACH + (chance - CENTRAL_SHARE) / 2
+                shrink = tf.minimum(tf.minimum(chance * (CENTRAL_REACH / CENTRAL_SHARE), outer), 1)
+                place = 0.5 + (place - 0.5) * shrink
             x = place * equation.extent.tensor + equation.corner.tensor
         x = equation.start.tensor if x is None else tf.cast(x, equation.dtype)
         x = tf.broadcast_to(x, [self.batch, equation.d])
@@ -333,7 +342,10 @@ class Scheme:
                 weight = tf.reduce_sum(r * direction, 2)
                 move += rows.total(weight * tf.reduce_sum(noise.basis * direction, 1)[:, None])
                 variation += rows.total(tf.square(weight) * noise.squares[:, None])
-                power += rows.total(tf.square(weight) * family.rate(point)[:, None])
+                rate = family.rate(point)
+                if family.steered:  # It may be all but zero, and these terms would then be huge.
+                    rate = tf.maximum(rate, equation.per_horizon.tensor)
+                power += rows.total(tf.square(weight) * rate[:, None])
             terms = terms._replace(
                 along_r=tf.math.divide_no_nan(tf.square(move) - variation, power)
             )

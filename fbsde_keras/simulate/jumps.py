@@ -271,7 +271,7 @@ class JumpSampler:
             crowded = tf.reduce_max(rate) * dt > MOST_JUMPS
             return self._flat(rate), tf.cast(crowded, tf.int32) * TOO_MANY_JUMPS
         sound = tf.constant(True)
-        for field in sorted(family.rate_term.reads & set("xyzr")):
+        for field in sorted(family.rate_term.reads & set("xyzru")):
             for value in tf.nest.flatten(getattr(point, field)):
                 flat = tf.reshape(value, [value.shape[0], -1])
                 sound &= tf.reduce_all(tf.math.is_finite(flat), 1, keepdims=True)

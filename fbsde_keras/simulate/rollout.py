@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from fbsde_keras.data import standing_for
 from fbsde_keras.problem.contract import Passage
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.simulate.euler import Increments, Moment, Position, Scheme, SecondOrder
 from fbsde_keras.simulate.jumps import Clocks
+
+MOST_EAGER = 32  # Steps. For more, as with daily dates, tracing a graph is quicker.
 
 
 class Choice(NamedTuple):
@@ -175,3 +178,26 @@ def trace_paths(
     arrival = scheme.first_arrival(x, 0, False) if equation.contract else ()
     like = Trace(x, scheme.no_increments(), level, arrival)
     return rollout(scheme, choose, record=Record(take, like), x0=x0, payoff=payoff)
+
+
+def run_paths(
+    scheme: Scheme,
+    look: Callable[[Moment, Tensor], Point],
+    payoff: Callable[[Tensor], Tensor] | None = None,
+) -> End:
+    """`trace_paths`, at once. Nothing is compiled for so few paths.
+
+    A control may set high rates, and each jump is then as dear as a step.
+    """
+    equation = scheme.equation
+    steered = equation.controls and any(f.rate_term.reads - {"t"} for f in equation.families)
+    if scheme.steps <= MOST_EAGER and not steered:
+        return trace_paths(scheme, look, payoff=payoff)
+    data = equation.data
+
+    def run(arguments: list[Tensor]) -> End:
+        with standing_for(data, arguments):
+            return trace_paths(scheme, look, payoff=payoff)
+
+    numbers = [each.tensor for each in data]
+    return tf.function(run, autograph=False).get_concrete_function(numbers)(numbers)

@@ -26,6 +26,10 @@ LONGEST = 16.0  # More business time than this buys no more steps.
 SHORT_PERIOD = 1 / 64  # Of the horizon. Y changes little in such a time between two events.
 PATTERNS = 2  # How many leading patterns of the signals the blocks get to read.
 
+# Crowding towards a date: the business time that it adds for one date and for all, the power of the
+# time left in which that runs, and the part of a period in which it stops quickening.
+CROWD, MOST_CROWD, CROWD_POWER, CLOSEST = 1.0, 3.0, 0.25, 1e-5
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Timeline:
@@ -81,6 +85,21 @@ class Timeline:
         """With these in place of its own. A break on the date of an event needs no other node."""
         apart = ~_near(self.dates, events, self.times[-1], self.dtype)
         return dataclasses.replace(self, dates=self.dates[apart], events=events)
+
+    def crowded(self, dates: Array) -> "Timeline":
+        """With ever shorter steps towards these, which are events' dates or the horizon."""
+        every = np.concatenate([[0], self.events, self.times[-1:]])
+        periods = dates - every[np.searchsorted(every, dates) - 1]
+        lefts = np.append(np.geomspace(1, CLOSEST, 32), 0)
+        times = np.union1d(self.times, (dates - np.outer(lefts, periods)).clip(0))
+        left = np.clip((dates - times[:, None]) / periods, 0, 1)
+        added = (1 - left**CROWD_POWER).sum(1) * min(CROWD, MOST_CROWD / len(dates))
+        cells = np.searchsorted(self.times, times[:-1], "right") - 1
+        patterns = (
+            np.zeros((len(self.times), 2 * PATTERNS)) if self.patterns is None else self.patterns
+        )
+        changes = {"times": times, "business": self._at(times) + added, "patterns": patterns[cells]}
+        return dataclasses.replace(self, **changes)
 
     @property
     def without_events(self) -> "Timeline":

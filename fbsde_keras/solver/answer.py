@@ -21,6 +21,7 @@ class Verdict(NamedTuple):
     objective: Estimate | None
     limits: list[str]
     gap: Array | None = None
+    u_error: float | None = None
 
 
 class Answer(NamedTuple):

@@ -11,12 +11,15 @@ from fbsde_keras.estimate.audit import Audit, audit
 from fbsde_keras.estimate.duality import Dual
 from fbsde_keras.estimate.estimator import AIM, FINEST_BASE, ROUNDING, STEP_SHARE, Estimator
 from fbsde_keras.estimate.ladder import FINE, MIDDLE, VALUE, Z95, Ladder, Mapper, Sample
+from fbsde_keras.estimate.marginal import in_rewards, marginal_value
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.estimate.tables import distortion, quadrature_error, sampling_error
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.formulation.plain import Review
+from fbsde_keras.problem.bellman import Bellman
 from fbsde_keras.problem.schedule import EXERCISE
 from fbsde_keras.runtime import finite
+from fbsde_keras.serving.endpoints import Endpoints
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.noise import ESTIMATE, SCORE
 from fbsde_keras.solver.answer import Verdict
@@ -38,6 +41,7 @@ HARMLESS_GAP = 0.5  # Of the tolerance. Half of a gap goes into the bar.
 HOPELESS_GAP = 1.5  # A wider one calls for more training, whatever its own bar.
 FINE_ENOUGH = 128  # Steps for a gap between dates of exercise. Their bias enters it squared.
 GRID_VARIANCE = 1.5  # A variance that falls this much on twice the steps calls for a finer grid.
+POLICY_AIM = 0.75  # Of what u's error may be. Training goes on towards it while that helps.
 FEWEST_SURFACE_PATHS = 2**15  # About a thousand for each unit that the fit over a box weighs.
 
 
@@ -78,16 +82,19 @@ class Assessor:
         size = np.abs(y0.estimate.value)
         model.policy.set_y0(y0.estimate.value)
         audited = audit(self.sampler, y0.ladder, self.mapper, SMALL_BIAS * settings.rtol * size)
-        review = model.formulation.review(model.policy, model.grid, settings.seed)
+        review = model.formulation.review(
+            self.sampler, self.scorer, model.grid, audited, settings.goal
+        )
         y0.bias, y0.unseen = audited.bias + review.bias * size, self._unseen()
+        model.formulation.measure(y0, model.policy, review)
         y0.scatter, floors = sampling_error(self.sampler, model.grid), self._floors(size)
         y0.floor = np.sum(list(floors.values()), 0)
         y0.floor_causes = [list(floors)[k] for k in np.argmax(list(floors.values()), 0)]
         if self._has_exercise:
             self._bound(y0, HOPELESS_GAP)
-        return Assessment(
-            y0, audited, review, [*self._function_checks(audited, y0), *review.failures]
-        )
+        # Y, Z and R matter to a control only through u, which the review has judged.
+        checks = [] if equation.controls else self._function_checks(audited, y0)
+        return Assessment(y0, audited, review, [*checks, *review.failures])
 
     def findings(self, assessment: "Assessment") -> Findings:
         y0, audited, equation = assessment.y0, assessment.audit, self.model.equation
@@ -98,6 +105,8 @@ class Assessor:
         learned = y0.bias + y0.gap.width / 2 * (SMALL_BIAS / TOLERABLE_BIAS)
         noise_room = y0.tolerance - np.minimum(y0.gap.width / 2, TOLERABLE_BIAS * y0.tolerance)
         bias = np.divide(learned, resolved, out=0 * resolved, where=resolved > 0).max()
+        aimed = (assessment.review.u_error or 0) / (POLICY_AIM * self.settings.rtol**0.5)
+        bias = np.fmax(bias, SMALL_BIAS * aimed)
         # The bias of the training grid, from the first-order bias that the ladder shows.
         gap = np.abs(means[MIDDLE] - means[FINE]) * 4 * y0.ladder.base / self.model.steps
         visible = gap > np.maximum(audited.y_error, 3 * y0.ladder.value_noise)
@@ -130,23 +139,45 @@ class Assessor:
             self._bound(y0, np.inf)
         y0.sharpen()
         model.policy.set_y0(y0.estimate.value)
-        limits = assessment.failures + y0.limits("Y0")
         if equation.over_region:
             self.report("fitting the surface")
             # Y differs in size across the box, so aim well inside the centre's tolerance.
-            least = FEWEST_SURFACE_PATHS
+            least = FEWEST_SURFACE_PATHS * (4 if equation.over_wide_box else 1)
             paths = np.clip(8 * y0.paths_needed(y0.tolerance), least, least + y0.most_paths / 2)
             surface.calibrate(self.sampler, y0.ladder, int(paths), self.mapper)
-        if (scorer := self.scorer) is None:
+        if not equation.controls:
             proved = self._has_exercise and equation.structure.linear and y0.gap.monotone
+            limits = assessment.failures + y0.limits("Y0")
             return Verdict(y0.estimate, None, limits, y0.gap.width if proved else None)
-        scales = model.policy.scales
-        spread = np.array([scales.spread.numpy() @ scales.x_std.numpy()], float) / equation.d**0.5
-        objective = self._estimator(scorer, scorer.batch, SCORE, first_base, spread)
-        rounding = 8 * np.finfo(equation.dtype).eps + model.timeline.rounding
-        objective.floor = rounding * np.abs(objective.estimate.value)
+        if isinstance(equation, Bellman):
+            self.report("estimating the marginal value")
+            judged, guess = (
+                y0,
+                Endpoints(model.policy, model.grid).gradient(*equation.probes(1)[:2]),
+            )
+            slopes = marginal_value(self.sampler, y0.ladder, guess["gradient"].numpy()[0, 0])
+            marginal, objective = in_rewards(equation, slopes, y0.estimate)
+        else:
+            judged = self._objective(first_base, assessment.review.loss)
+            marginal, objective = y0.estimate, judged.estimate
+        limits = assessment.failures + judged.limits("the objective")
+        return Verdict(marginal, objective, limits, None, assessment.review.u_error)
+
+    def _objective(self, base: int, loss: float) -> Estimator:
+        """Where Y is the adjoint. `loss` is how much more the best policy may earn."""
+        model, scorer, scales = self.model, self.scorer, self.model.policy.scales
+        assert scorer is not None
+        spread = (
+            np.array([scales.spread.numpy() @ scales.x_std.numpy()], float) / model.equation.d**0.5
+        )
+        objective = self._estimator(scorer, scorer.batch, SCORE, base, spread)
+        rounding = 8 * np.finfo(model.dtype).eps + model.timeline.rounding
+        objective.floor, objective.bias = (
+            rounding * np.abs(objective.estimate.value),
+            np.array([loss]),
+        )
         objective.sharpen()
-        return Verdict(y0.estimate, objective.estimate, limits + objective.limits("the objective"))
+        return objective
 
     @property
     def _has_exercise(self) -> bool:

@@ -25,6 +25,7 @@ STEP_UNIT = 8
 # Exercise at every moment is learned on the grid's nodes, and loses in proportion to the step.
 AMERICAN_STEPS = 64
 STEPS_PER_JUMP = 4  # Beside a barrier. Then few steps hold two jumps, which could cross and return.
+STEPS_PER_FILL = 8  # Of a source whose rate a control sets. With four, u is 2% off.
 # That bias also grows with how fast the dynamics revert, so stiff problems get this many times
 # the steps that stability needs, up to a limit.
 STABILITY_MARGIN, MOST_FOR_STIFFNESS = 8, 64
@@ -70,7 +71,7 @@ class Plan:
 
         fine = feedback or equation.over_region or equation.structure.lognormal
         plain = max(FINE_STEPS if fine else STEPS, _steps_for_boundaries(survey))
-        plain = max(plain, _steps_for_events(survey))
+        plain = max(plain, _steps_for_events(survey), _steps_for_rates(survey))
         usual = survey.timeline.steps_for(plain)
         # Each number of steps is a compiled program, so a date that moves should seldom change it.
         near = usual <= GENTLE * plain and len(survey.timeline.dates) <= plain // 2
@@ -152,3 +153,12 @@ def _steps_for_events(survey: Survey) -> int:
     for_jumps = schedule.has_barrier * min(MOST_FOR_BOUNDARIES, STEPS_PER_JUMP * jumps)
     for_exercise = AMERICAN_STEPS * schedule.is_american
     return max(FINE_STEPS * schedule.has(EXIT), math.ceil(for_jumps), for_exercise)
+
+
+def _steps_for_rates(survey: Survey) -> int:
+    """A control stands still through a step, while the jumps that it sets move the state on."""
+    equation = survey.formulation.equation
+    pairs = zip(equation.families, equation.by_family(survey.scales.rates), strict=True)
+    fastest = max((own.max() for f, own in pairs if f.steered), default=0)
+    wanted = min(MOST_FOR_BOUNDARIES, STEPS_PER_FILL * fastest * equation.horizon)
+    return STEP_UNIT * math.ceil(wanted / STEP_UNIT)

@@ -140,7 +140,7 @@ def verdict_from_json(fields: dict[str, Any]) -> Verdict:
 
     objective = fields["objective"] and estimate(fields["objective"])
     gap = np.array(fields["gap"]) if "gap" in fields else None
-    return Verdict(estimate(fields["y0"]), objective, fields["limits"], gap)
+    return Verdict(estimate(fields["y0"]), objective, fields["limits"], gap, fields.get("u_error"))
 
 
 def _verdict_to_json(verdict: Verdict) -> dict[str, Any]:
@@ -151,4 +151,5 @@ def _verdict_to_json(verdict: Verdict) -> dict[str, Any]:
         "y0": plain(verdict.y0),
         "objective": plain(verdict.objective),
         "limits": verdict.limits,
+        "u_error": verdict.u_error,
     } | ({} if verdict.gap is None else {"gap": verdict.gap.tolist()})

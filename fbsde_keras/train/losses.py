@@ -101,7 +101,7 @@ def stepwise(
         chain = Chain(scheme, end, fixed.y)
         misses = chain.misses(predicted)
         growth = _compounding(scheme, fixed, dt) if stabilised and not tilted else 1
-        extra = formulation.extra_loss(point)
+        extra = formulation.extra_loss(policy, scheme, point)
         if equation.contract:
             extra += _start_loss(policy, chain.first_value(0 * misses if policy.tails else misses))
         elif equation.over_region:

@@ -8,7 +8,6 @@ import tensorflow as tf
 from scipy import interpolate
 
 from fbsde_keras import runtime
-from fbsde_keras.data import standing_for
 from fbsde_keras.errors import Array, DivergenceError
 from fbsde_keras.formulation.plain import Formulation
 from fbsde_keras.networks.scales import Scales
@@ -19,12 +18,11 @@ from fbsde_keras.simulate import jumps
 from fbsde_keras.simulate.euler import Moment, Scheme
 from fbsde_keras.simulate.grid import MOST_STEPS, Grid
 from fbsde_keras.simulate.noise import PILOT
-from fbsde_keras.simulate.rollout import End, trace_paths
+from fbsde_keras.simulate.rollout import End, run_paths
 from fbsde_keras.simulate.timeline import Timeline
 from fbsde_keras.train.flows import Flows, flows_of, mean_effects, periods_of, stand_ins
 
 COARSEST, FINEST = 8, 256  # Steps. The pilot runs eagerly, at a few milliseconds for each.
-MOST_EAGER = 32  # Steps. For more, as with daily dates, tracing a graph is quicker.
 STIFFNESS_TIMES = 64  # Spread in business time, so a short stiff spell gets its share.
 MOST_PATHS, FEWEST_PATHS = 1024, 32  # Scales are needed only to within a factor of two.
 MOST_NUMBERS = 2**22  # Over all its steps and paths.
@@ -120,6 +118,9 @@ def _pilot(
         durations = np.repeat(np.diff(grid.nodes), batch)
         every = (np.asarray(family.rate(point), float) for family in equation.families)
         rates = np.concatenate([[], *(np.average(v, 0, durations[: len(v)]) for v in every)])
+        # A control may raise a rate from the nothing that its first guess makes of it.
+        steered = np.array([f.steered for f in equation.families for _ in range(f.sources)])
+        rates = np.maximum(rates, steered / equation.horizon)
         scales = _scales(equation, point, end, flows, grid, elapsed, rates, control)
         return Pilot(scales, point, stable, track, grid, rates)
 
@@ -154,20 +155,6 @@ def _pilot(
             # Training copes with units that are up to four times too small.
             return latest if (latest.scales.y_std > 4 * found.scales.y_std).any() else found
     return found
-
-
-def run_paths(scheme: Scheme, look: Callable[[Moment, Tensor], Point]) -> End:
-    """`trace_paths`, at once. Nothing is compiled for so few paths."""
-    if scheme.steps <= MOST_EAGER:
-        return trace_paths(scheme, look)
-    data = scheme.equation.data
-
-    def run(arguments: list[Tensor]) -> End:
-        with standing_for(data, arguments):
-            return trace_paths(scheme, look)
-
-    numbers = [each.tensor for each in data]
-    return tf.function(run, autograph=False).get_concrete_function(numbers)(numbers)
 
 
 def guessed_point(

@@ -1,19 +1,24 @@
 """Everything that is found out about a problem before training."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from fbsde_keras import runtime
-from fbsde_keras.formulation.control import ControlFormulation
+from fbsde_keras.formulation.control import AdjointFormulation, BellmanFormulation
 from fbsde_keras.formulation.plain import Formulation
 from fbsde_keras.networks.blur import needs_blur
 from fbsde_keras.networks.envelope import Tails
 from fbsde_keras.networks.extremes import follows_extremes
 from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.adjoint import Adjoint
+from fbsde_keras.problem.bellman import Bellman, steep_dates
 from fbsde_keras.problem.captured import Captured, capture_problem
+from fbsde_keras.problem.entropic import Entropic, utility_of
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.jump_effects import with_fitted_bases
+from fbsde_keras.problem.smoothness import is_smooth, moves_rates
 from fbsde_keras.problem.statement import Control, Problem
 from fbsde_keras.problem.structure import follows_time, prove_structure
 from fbsde_keras.problem.trials import try_coefficients
@@ -47,36 +52,45 @@ class Survey:
 
 
 def formulate(
-    problem: Problem, dtype: Any = "float32", rtol: float = 1e-3, fit_cutoff: bool = True
+    problem: Problem, dtype: Any = "float32", rtol: float = 1e-3, as_format_1: bool = False
 ) -> Formulation:
     """Captures and checks a problem. Nothing reads the user's functions after this.
 
-    Without `fit_cutoff`, a Levy density whose rate is a function is cut off as for a rate of 1.
+    A run of format 1 cut off a Levy density as for a rate of 1, and always took the adjoint.
     """
     with runtime.computing():
-        formulation = _formulation(problem, capture_problem(problem, dtype, rtol))
+        capture = functools.partial(capture_problem, problem, dtype, rtol)
+        formulation = _formulation(problem, capture, as_format_1)
         equation = formulation.equation
-        if fit_cutoff and any(f.law.diffused and f.rate_term.reads for f in equation.families):
-            timeline = _dated(Timeline.uniform(equation.horizon, equation.dtype), equation)
-            every = equation.by_family(pilot(formulation, timeline, 0, None).rates)
-            rates = [
-                float(min(own[own > 0], default=family.law.mass) / family.law.mass)
-                for own, family in zip(every, equation.families, strict=True)
-            ]
-            return _formulation(problem, capture_problem(problem, dtype, rtol, rates))
-        return formulation
+        if as_format_1 or not any(f.law.diffused and f.rate_term.reads for f in equation.families):
+            return formulation
+        timeline = _dated(Timeline.uniform(equation.horizon, equation.dtype), equation)
+        every = equation.by_family(pilot(formulation, timeline, 0, None).rates)
+        rates = [
+            float(min(own[own > 0], default=family.law.mass) / family.law.mass)
+            for own, family in zip(every, equation.families, strict=True)
+        ]
+        return _formulation(problem, functools.partial(capture, rates), as_format_1)
 
 
-def _formulation(problem: Problem, captured: Captured) -> Formulation:
-    parts = captured, prove_structure(captured)
-    if isinstance(problem, Control):
-        formulation: Formulation = ControlFormulation(Adjoint(*parts))
-    else:
-        formulation = Formulation(Equation(*parts))
-    try_coefficients(equation := formulation.equation)
-    if not captured.sizes.k:
-        return formulation
-    return type(formulation)(type(equation)(with_fitted_bases(equation), equation.structure))
+def _formulation(
+    problem: Problem, capture: Callable[..., Captured], as_format_1: bool
+) -> Formulation:
+    def made(kind: Any, captured: Captured) -> Any:
+        equation = kind(captured, prove_structure(captured))
+        try_coefficients(equation)
+        return (
+            kind(with_fitted_bases(equation), equation.structure) if captured.sizes.k else equation
+        )
+
+    if not isinstance(problem, Control):
+        return Formulation(made(Equation, capture()))
+    if not (problem.events or moves_rates(captured := capture())):
+        adjoint = made(Adjoint, captured)
+        if as_format_1 or is_smooth(adjoint):
+            return AdjointFormulation(adjoint)
+    captured = capture(of_value=True)
+    return BellmanFormulation(made(Entropic if utility_of(captured) else Bellman, captured))
 
 
 def _dated(timeline: Timeline, equation: Equation) -> Timeline:
@@ -96,6 +110,8 @@ def survey_of(formulation: Formulation, seed: int, steps: int | None, tails: boo
         if any(follows_time(t, equation.structure.timers) for t in equation.problem.watched):
             signals = scan(equation, found.states.x, found.track)
             timeline = _dated(Timeline.from_scan(signals, equation.dtype), equation)
+        if len(steep := steep_dates(equation)):
+            timeline = timeline.crowded(steep)
         uneven = timeline.patterns is not None
         if uneven:
             found = pilot(formulation, timeline, seed, steps)

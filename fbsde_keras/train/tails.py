@@ -24,10 +24,11 @@ from fbsde_keras.simulate.euler import Scheme
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.noise import SCOUT
 from fbsde_keras.simulate.proposal import PIECES, Proposal
+from fbsde_keras.simulate.rollout import run_paths
 from fbsde_keras.simulate.timeline import Timeline
 from fbsde_keras.train import scout
 from fbsde_keras.train.flows import flows_of, periods_of
-from fbsde_keras.train.pilot import LEAST_LEFT, STEEP, Pilot, guessed_point, run_paths, unit_of
+from fbsde_keras.train.pilot import LEAST_LEFT, STEEP, Pilot, guessed_point, unit_of
 from fbsde_keras.train.scout import Sample
 
 MOST_PATHS, FEWEST_PATHS, MOST_NUMBERS = 4096, 32, 2**23
