@@ -30,11 +30,12 @@ PAIRS = flags.DEFINE_integer("pairs", 3, "Runs on each side.", 1)
 ONLY = flags.DEFINE_enum(
     "only",
     None,
-    ["interfaces", "curves", "scaling", "memory", "contracts"],
+    ["interfaces", "curves", "scaling", "memory", "contracts", "marks_and_controls"],
     "Writes just this table.",
 )
 
 PHASES = ("import", "set-up", "compilation", "training", "estimation")
+PHASE_HEADER = ["Whole", *map(str.capitalize, PHASES[1:]), "GB"]
 KINDS = {
     "hjb": "decoupled",
     "coupled_volatility": "coupled",
@@ -170,31 +171,47 @@ def memory() -> str:
     return pages.table(["`hjb`, d = 2", "Less (GB)", "More (GB)"], rows)
 
 
-def contracts() -> str:
-    def row(how: str, name: str, parameters: dict[str, Any], result: dict[str, Any]) -> list[str]:
-        y0, bar = (result.get(key, [np.nan])[0] for key in ("y0", "y0_error"))
-        value = "" if np.isnan(y0) else f"{y0:.3f}" + f" +- {bar:.3f}" * (not np.isnan(bar))
-        cells = [
-            "`" + " ".join([name, *(f"{key}={v}" for key, v in parameters.items())]) + "`",
-            how + ", not converged" * (result.get("converged") is False),
-            value,
-            f"{result['total']:.1f}",
-            *(f"{result['seconds'][p]:.1f}" if p in result["seconds"] else "" for p in PHASES[1:]),
-            f"{result['GB']:.1f}",
-        ]
-        print(*cells, flush=True)
-        return cells
+def phase_row(how: str, name: str, parameters: dict[str, Any], result: dict[str, Any]) -> list[str]:
+    key = "objective" if "objective" in result else "y0"
+    y0, bar = (np.ravel(result.get(each, np.nan))[0] for each in (key, key + "_error"))
+    value = "" if np.isnan(y0) else f"{y0:.3f}" + f" +- {bar:.3f}" * (not np.isnan(bar))
+    cells = [
+        "`" + " ".join([name, *(f"{key}={v}" for key, v in parameters.items())]) + "`",
+        how + ", not converged" * (result.get("converged") is False),
+        value,
+        f"{result['total']:.1f}",
+        *(f"{result['seconds'][p]:.1f}" if p in result["seconds"] else "" for p in PHASES[1:]),
+        f"{result['GB']:.1f}",
+    ]
+    print(*cells, flush=True)
+    return cells
 
+
+def contracts() -> str:
     rows, command = [], [str(Path(sys.executable).with_name("fbsde-keras")), "solve"]
     for name, parameters, rtol in CONTRACTS:
         how = "`solve`" + f", `rtol` {rtol:g}" * (rtol != 1e-3)
-        rows.append(row(how, name, parameters, work("solve", name, parameters, rtol=rtol)))
-    rows.append(row("command", "bermudan_put", {}, timed([*command, "bermudan_put", "--json"])))
+        rows.append(phase_row(how, name, parameters, work("solve", name, parameters, rtol=rtol)))
+    rows.append(
+        phase_row("command", "bermudan_put", {}, timed([*command, "bermudan_put", "--json"]))
+    )
     for name, sizes in (("bermudan_put", {}), ("max_call", {"d": 100})):
-        rows.append(row("`fit`", name, sizes, work("fit", name, sizes)))
-        rows.append(row("SavedModel", name, sizes, work("saved_model", name, sizes)))
-    header = ["Problem", "Through", "Y0", "Whole", *map(str.capitalize, PHASES[1:]), "GB"]
-    return pages.table(header, rows)
+        rows.append(phase_row("`fit`", name, sizes, work("fit", name, sizes)))
+        rows.append(phase_row("SavedModel", name, sizes, work("saved_model", name, sizes)))
+    return pages.table(["Problem", "Through", "Y0", *PHASE_HEADER], rows)
+
+
+def marks_and_controls() -> str:
+    solved = [("crash_basket", {"d": 100}), ("common_crash", {"d": 100})]
+    solved += [("crash_basket", {"d": 5}), ("market_maker", {"d": 1})]
+    rows = [phase_row("`solve`", *case, work("solve", *case)) for case in solved]
+    command = [str(Path(sys.executable).with_name("fbsde-keras")), "solve"]
+    for name in ("crash_basket", "market_maker"):
+        rows.append(phase_row("command", name, {}, timed([*command, name, "--json"])))
+    for case in (("crash_basket", {"d": 100}), ("market_maker", {"d": 20})):
+        rows.append(phase_row("`fit`", *case, work("fit", *case)))
+        rows.append(phase_row("SavedModel", *case, work("saved_model", *case)))
+    return pages.table(["Problem", "Through", "Y0 or objective", *PHASE_HEADER], rows)
 
 
 def compare() -> str:
@@ -236,7 +253,7 @@ def main(_: list[str]) -> None:
     if AGAINST.value:
         print(compare())
         return
-    for make in (interfaces, curves, scaling, memory, contracts):
+    for make in (interfaces, curves, scaling, memory, contracts, marks_and_controls):
         if ONLY.value in (None, make.__name__):
             print(text := make(), flush=True)
             pages.replace("speed.md", make.__name__, text)

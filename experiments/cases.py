@@ -10,6 +10,7 @@ from scipy import stats
 import fbsde_keras as fk
 from experiments import controls, curves
 from fbsde_keras import problems
+from fbsde_keras.problems.jumps import proportional
 from fbsde_keras.problems.reference import known
 
 
@@ -44,6 +45,13 @@ def merton_box() -> fk.FBSDE:
 
 def long_heston() -> fk.FBSDE:
     return problems.heston_call(100, 200, 10, 0, v0=0.16, theta=0.16, kappa=1, xi=2, rho=-0.8)
+
+
+def common_crash(d: int = 100) -> fk.FBSDE:
+    """`crash_basket` with one scalar mark for all assets, which moves their mean as far."""
+    problem = problems.crash_basket(d)
+    problem.jumps = [fk.Jumps(1, proportional, stats.norm(-0.1, 0.2 * (0.5 + 0.5 / d) ** 0.5))]
+    return known(problem, lambda: None)
 
 
 def netting_set() -> fk.FBSDE:

@@ -9,6 +9,7 @@ from fbsde_keras.errors import vector
 from fbsde_keras.problem.statement import FBSDE, Control
 from fbsde_keras.results.solution import Solution
 from fbsde_keras.solver.answer import Answer
+from fbsde_keras.solver.contest import best_start
 from fbsde_keras.solver.monitor import Monitor
 from fbsde_keras.solver.plan import Plan
 from fbsde_keras.solver.replicas import check_in_step, check_strategy, is_chief
@@ -95,6 +96,8 @@ def solve(
                 if folder and stored
                 else new_run(survey, settings, None)
             )
+        if survey.rivals and not stored:
+            found = new_run(best_start(survey, settings, new_run), settings, None)
         recorded = dataclasses.asdict(settings)
         if isinstance(found, Run):
             if folder and chief:

@@ -11,7 +11,7 @@ from scipy import optimize
 import fbsde_keras as fk
 from experiments import controls
 from experiments.errors import along_paths, relative_l2
-from fbsde_keras.formulation.first_control import first_control
+from fbsde_keras.formulation.first_control import first_controls
 from fbsde_keras.problems.reference import known
 from fbsde_keras.simulate.timeline import Timeline
 
@@ -99,8 +99,15 @@ def test_the_search_starts_on_the_highest_peak_in_any_units(place, side, power):
         0, 1, 1, lambda s: s.u, 0.1 * unit, None, lambda s: -((s.u / unit) ** 2), reward
     )
     with np.errstate(all="ignore"):
-        control, _ = first_control(equation_of(problem), Timeline.uniform(1, "float32"), 0)
+        (control, _), *_ = first_controls(equation_of(problem), Timeline.uniform(1, "float32"), 0)
     assert side * control.item() / unit == pytest.approx(place, abs=0.4)
+
+
+def narrow_peak():
+    """Noise takes a constant control off the far peak, where it then earns less than nothing."""
+    return controls.steering(
+        lambda x: 0.2 * ops.exp(-(x**2)) + 3 * ops.exp(-8 * (x - 2) ** 2), 0.35
+    )
 
 
 @pytest.mark.long
@@ -112,6 +119,7 @@ def test_the_search_starts_on_the_highest_peak_in_any_units(place, side, power):
         # The best u grows without limit towards the step, and is held to what `converged` says.
         (controls.slope_and_step, 1e-3**0.5),
         (controls.lone_step, 1e-3**0.5),
+        (narrow_peak, 0.02),
         (fk.problems.controlled_rate, 0.02),
         (fk.problems.avellaneda_stoikov, 0.02),
         (lambda: controls.rebalanced(np.random.default_rng(0), 1e4), 0.02),

@@ -173,9 +173,9 @@ class Estimator:
         """What noise and step bias should come down to. Beside a large bias, less is no use."""
         tolerance, other = self.tolerance - self.unseen, self.learned + self.floor
         free = np.maximum(tolerance - other, 0)
-        other = (
-            other + np.maximum(free, self.scatter) - np.sqrt(np.fmax(free**2 - self.scatter**2, 0))
-        )
+        # Scatter adds to noise in quadrature, and so takes less than its size from the room.
+        left = np.sqrt(np.maximum(free**2 - self.scatter**2, 0))
+        other = other + np.maximum(free, self.scatter) - left
         return np.where(
             other > tolerance, other / 2, np.maximum(AIM * (tolerance - other), other / 8)
         )

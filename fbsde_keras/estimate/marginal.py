@@ -11,7 +11,7 @@ from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.jumps import RateError
 
 # Of X's spread. A shorter step would leave more noise, and a longer one more of Y's curvature.
-STEP = 0.05
+STEP = 0.125
 PATHS = 2048
 
 
@@ -42,10 +42,11 @@ def marginal_value(sampler: ValueSampler, like: Ladder, guess: Array) -> Estimat
         return Estimate(guess, zero, zero, zero + np.inf, 0, 4 * like.base)
     found = ladder.estimate(np.zeros(2 * equation.d))
     value, sampling, bias = (np.split(each, 2) for each in found[:3])
+    # The guess is far steadier than these samples, and moves only as far as they force it to.
+    kept = np.clip(guess, value[0] - sampling[0], value[0] + sampling[0])
     # Twice the step has four times its bias, or at a kink twice.
-    return found._replace(
-        value=value[0], sampling=sampling[0], step=bias[0], other=np.abs(value[1])
-    )
+    other = np.abs(value[1]) + np.abs(kept - value[0])
+    return found._replace(value=kept, sampling=sampling[0], step=bias[0], other=other)
 
 
 def in_rewards(equation: Bellman, gradient: Estimate, y0: Estimate) -> tuple[Estimate, Estimate]:

@@ -10,7 +10,7 @@ from fbsde_keras.errors import Array, finite_array
 from fbsde_keras.estimate.audit import Audit
 from fbsde_keras.estimate.estimator import Estimator, Goal
 from fbsde_keras.estimate.sampling import ValueSampler, batch_size
-from fbsde_keras.formulation.first_control import first_control
+from fbsde_keras.formulation.first_control import Constant, first_controls
 from fbsde_keras.formulation.hamiltonian import Hamiltonian, OfAdjoint, OfValue
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.formulation.optimality import distances, shortfall
@@ -46,8 +46,8 @@ class ControlFormulation(Formulation):
     )
     equation: Controlled
 
-    def first_control(self, timeline: Timeline, seed: int) -> tuple[Array, Array]:
-        return first_control(self.equation, timeline, seed)
+    def first_controls(self, timeline: Timeline, seed: int) -> list[Constant]:
+        return first_controls(self.equation, timeline, seed)
 
     def extra_loss(self, policy: Policy, scheme: Scheme, point: Point) -> Tensor:
         """A term whose gradient moves u up the Hamiltonian."""
@@ -78,6 +78,8 @@ class ControlFormulation(Formulation):
         loss, rewards = loss * self.equation.horizon, scorer(SCORE, grid)
         missed, size = loss * self._unit(policy), max(abs(rewards.mean()), rewards.std())
         constants = scales.u_mean.numpy(), weights @ points.u.numpy()
+        ahead = rewards + missed + goal.rtol * size
+        beaten = any(_beats(scorer, grid, each, ahead) for each in constants)
         remedy = "Raise max_iterations" if self.equation.learned_controls else "Check argmax"
         checks = {
             "A jump size depends on its mark in a way that training had not met": (
@@ -91,13 +93,10 @@ class ControlFormulation(Formulation):
             f"The best policy may earn {missed:.2g} more": (
                 missed <= LARGEST_LOSS * max(goal.rtol * size, goal.atol)
             ),
-            "A constant control beats the learned policy": not any(
-                _beats(scorer, grid, each, rewards + missed + goal.rtol * size)
-                for each in constants
-            ),
+            "A constant control beats the learned policy": not beaten,
         }
         failures = tuple(f"{what}. {remedy}." for what, passed in checks.items() if not passed)
-        return Review(equation, self._bias(gap, u_error), failures, u_error, loss)
+        return Review(equation, self._bias(gap, u_error), failures, u_error, loss, beaten)
 
     def scorer(self, policy: Functions, seed: int) -> Scorer:
         return Scorer(policy, seed)
@@ -189,7 +188,7 @@ class BellmanFormulation(ControlFormulation):
         """Whether H reads the value block, which then is no second opinion."""
         equation = self.equation
         jumps = ("u" in f.size_term.reads or (f.steered and f.marked) for f in equation.families)
-        return equation.quiet.any() or "u" in equation.terms["diffusion"].reads or any(jumps)
+        return bool(equation.quiet.any()) or "u" in equation.terms["diffusion"].reads or any(jumps)
 
     def _unit(self, policy: Policy) -> float:
         return abs(float(self.equation.value_slope(policy.y0)[0]))
@@ -243,9 +242,7 @@ def _shaken(equation: Controlled, points: Point, audit: Audit, seed: int) -> Poi
     relative = equation.rows.across(relative[None])
     return points._replace(
         y=points.y + audit.y_error * random.normal(size=points.y.shape),
-        z=points.z * (1 + relative * random.normal(size=points.z.shape))
-        if equation.m
-        else points.z,
+        z=points.z * (1 + (relative if equation.m else 0) * random.normal(size=points.z.shape)),
         r=tuple(r * (1 + relative[:, :, None] * random.normal(size=r.shape)) for r in points.r),
     )
 

@@ -1,7 +1,10 @@
 """Where the search for a control starts: at the best constant one.
 
-Training only climbs, so it would stay on level ground or on the nearest of several peaks.
+Training only climbs, so it would stay on level ground or on the nearest of several peaks. Feedback
+can hold X on a peak that is too narrow for a constant control, so peaks are also sought without W.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -21,64 +24,100 @@ FINE_SIZES = 10.0 ** np.arange(-6, 9, 1 / 16)  # For a peak that is a tenth as w
 SCATTERED = 512  # Where there are several controls, so many in other directions are tried too.
 STEPS = 8  # Only the order of magnitude is wanted.
 NEGLIGIBLE = 1e-3  # A relative change in the objective that counts as level ground.
+ROUNDING = 1e-5  # Of the objective, over a few steps in float32.
 FINALISTS, MOST_NUMBERS = 8, 2**20
 # A control is tried only if its jumps are at most this many times those at the ladder's anchor, or
 # of a few; each one takes a turn of a loop.
 MOST_CROWDING, FEW_JUMPS = 3, 16
 
 
-def first_control(equation: Controlled, timeline: Timeline, seed: int) -> tuple[Array, Array]:
-    """The best constant control that was found, and the range over which u matters."""
+class Constant(NamedTuple):
+    """A constant control, and the range around it over which u matters; [controls] each."""
+
+    mean: Array
+    reach: Array
+
+
+def first_controls(equation: Controlled, timeline: Timeline, seed: int) -> list[Constant]:
+    """The best constant control, and one on another peak if feedback may favour it."""
     check_bounded(equation)
-    low, high, steps = equation.low, equation.high, min(4 * STEPS, timeline.steps_for(STEPS))
-    anchor, grid = np.clip(0.0, low, high), timeline.grid(steps)
-    ladder = _ladder(equation, SIZES)
-    gains = _gains(equation, grid, seed, ladder, 64)
+    trials = _Trials(equation, timeline.grid(min(4 * STEPS, timeline.steps_for(STEPS))), seed)
+    near = _nearest_peak(trials)
+    found = [_best_peak(trials, near) or near]
+    loadings = [equation.terms["diffusion"], *(family.size_term for family in equation.families)]
+    if equation.m and not any("u" in term.reads for term in loadings):
+        calm = trials._replace(noisy=False)
+        rival = _best_peak(calm, found[0])
+        found += [rival] if rival and _has_valley(calm, found[0].mean, rival.mean) else []
+    return [_inside(equation, start) for start in found]
+
+
+class _Trials(NamedTuple):
+    equation: Controlled
+    grid: Grid
+    seed: int
+    noisy: bool = True
+
+
+def _inside(equation: Controlled, start: Constant) -> Constant:
+    """A start on a bound would leave half the network without a gradient."""
+    low, high = equation.low, equation.high
+    reach = np.minimum((high - low) / 2, start.reach)
+    return Constant(np.clip(start.mean, low + reach / 4, high - reach / 4), reach)
+
+
+def _nearest_peak(trials: _Trials) -> Constant:
+    """Walks uphill from zero. Far rungs can score well only because the grid is too coarse."""
+    ladder, anchor = _ladder(trials.equation, SIZES), len(SIZES)
+    gains = _gains(trials, ladder, 64)
     scores = _scores(gains)
-    # Walk uphill from the anchor: far rungs can score well only because the grid is too coarse.
-    best = max((_climb(scores, len(SIZES), way) for way in (-1, 1)), key=lambda i: scores[i])
-    distance = np.abs(ladder - ladder[best]).max(1)
-    level = max(gains[best].std() / 4, NEGLIGIBLE * abs(scores[best]))
-    drop = np.abs(scores[best] - scores) > level
-    reach = max(np.abs(ladder[best] - anchor).max(), distance[drop].min(initial=np.inf))
-    reach = reach if np.isfinite(reach) and level > 0 else max(1.0, np.abs(ladder[best]).max())
-    control = _best_peak(equation, grid, seed, ladder[best], reach)
-    reach = max(reach, np.abs(control - ladder[best]).max())
-    # A start on a bound would leave half the network without a gradient.
-    width = np.minimum((high - low) / 2, reach)
-    return np.clip(control, low + width / 4, high - width / 4), width
+    best = max((_climb(scores, anchor, way) for way in (-1, 1)), key=lambda i: scores[i])
+    distance, rise = np.abs(ladder - ladder[best]).max(1), scores[best] - scores[anchor]
+    # What the control gains is a better measure than the objective, which may hold any constant.
+    size = rise if 0 < rise < abs(scores[best]) else abs(scores[best])
+    level = max(gains[best].std() / 4, NEGLIGIBLE * size)
+    reach = max(
+        distance[anchor], distance[np.abs(scores[best] - scores) > level].min(initial=np.inf)
+    )
+    reach = reach if np.isfinite(reach) and level > 0 else max(1.0, distance[anchor])
+    return Constant(ladder[best], np.full(ladder.shape[1], reach))
 
 
-def _best_peak(equation: Controlled, grid: Grid, seed: int, near: Array, reach: float) -> Array:
-    """A control that is clearly better than the `near` one, on two grids; or else that one."""
-    rivals, random = _ladder(equation, FINE_SIZES), np.random.default_rng(seed)
+def _best_peak(trials: _Trials, near: Constant) -> Constant | None:
+    """One that is out of the `near` one's range, and clearly better on two grids."""
+    equation, grid, reach = trials.equation, trials.grid, near.reach.max()
+    rivals, random = _ladder(equation, FINE_SIZES), np.random.default_rng(trials.seed)
     if (k := equation.controls) > 1:
         ways = random.normal(size=(SCATTERED, k))
         ways[::2] = np.sign(ways[::2]) * np.eye(k)[random.integers(k, size=SCATTERED // 2)]
-        lengths = random.choice([reach, 1], (SCATTERED, 1)) * 10 ** random.uniform(
-            -1, 1.5, (SCATTERED, 1)
-        )
-        rivals = np.vstack([rivals, np.clip(near + ways * lengths, equation.low, equation.high)])
-    rivals = np.vstack([near, np.unique(rivals, axis=0)])
-    gains = _gains(equation, grid, seed, rivals, 16)
+        lengths = random.choice([reach, 1], SCATTERED) * 10 ** random.uniform(-1, 1.5, SCATTERED)
+        scattered = np.clip(near.mean + ways * lengths[:, None], equation.low, equation.high)
+        rivals = np.vstack([rivals, scattered])
+    rivals = np.vstack([near.mean, np.unique(rivals, axis=0)])
+    gains = _gains(trials, rivals, 16)
     scores = _scores(gains)
-    better = np.flatnonzero(_lead(gains, 1) > NEGLIGIBLE * abs(scores[0]))
-    if not len(better):
-        return near
-    # The very best may all be artefacts of the grid, so the finalists come from every rank.
+    better = np.flatnonzero(_lead(gains, 1) > ROUNDING * np.nan_to_num(abs(scores[0]), posinf=0))
     ranked = better[np.argsort(-scores[better])]
-    chosen = np.append(
-        0, ranked[np.unique(np.geomspace(1, len(ranked), FINALISTS).astype(int)) - 1]
-    )
-    coarse, fine = (
-        _gains(equation, each, seed, rivals[chosen], 256)
-        for each in (grid.split(1, 2), grid.split(2))
-    )
-    changes = np.abs((_scores(fine) - _scores(fine)[0]) - (_scores(coarse) - _scores(coarse)[0]))
-    leads = np.nan_to_num(_lead(fine, 3) - 3 * changes, nan=0)
-    # Within its own range training will find the peak, and the ladder's start is the steadier.
-    winner = rivals[chosen[leads.argmax()]]
-    return winner if leads.max() > 0 and np.abs(winner - near).max() > reach / 2 else near
+    if not len(ranked) or np.abs(rivals[ranked] - near.mean).max() <= reach:
+        return None
+    # The very best may all be artefacts of the grid, so the finalists come from every rank.
+    ranks = np.unique(np.geomspace(1, len(ranked), FINALISTS).astype(int)) - 1
+    chosen = np.append(0, ranked[ranks])
+    grids = grid.split(1, 2), grid.split(2)
+    coarse, fine = (_gains(trials._replace(grid=each), rivals[chosen], 256) for each in grids)
+    leads = _lead(fine, 3) - 3 * np.abs(_lead(fine, 0) - _lead(coarse, 0))
+    winner = chosen[np.nan_to_num(leads, nan=0).argmax()]
+    distance = np.abs(rivals - rivals[winner]).max(1)
+    if distance[0] <= reach:
+        return None
+    # A longer range than the peak's own would let training step right off it.
+    lower = ~(scores > (scores[winner] + np.nan_to_num(scores[0])) / 2)
+    return Constant(rivals[winner], np.full(k, max(distance[lower].min(), distance[0] / 20)))
+
+
+def _has_valley(trials: _Trials, first: Array, second: Array) -> bool:
+    scores = _scores(_gains(trials, np.linspace(first, second, 9), 16))
+    return bool((scores < np.maximum.accumulate(scores) - NEGLIGIBLE * np.ptp(scores)).any())
 
 
 def _ladder(equation: Controlled, sizes: Array) -> Array:
@@ -96,15 +135,16 @@ def _lead(gains: Array, errors: float) -> Array:
     return leads.mean(1) - errors * leads.std(1) / np.sqrt(leads.shape[1])
 
 
-def _gains(equation: Controlled, grid: Grid, seed: int, controls: Array, most: int) -> Array:
+def _gains(trials: _Trials, controls: Array, most: int) -> Array:
     """Total rewards under constant controls, on up to `most` common paths: [controls, paths]."""
+    equation = trials.equation
     paths = int(np.clip(MOST_NUMBERS // (len(controls) * equation.breadth), 4, most))
     counts = _jump_counts(equation, np.vstack([_ladder(equation, SIZES[:0]), controls]))
     most_jumps = MOST_CROWDING * max(counts[0], FEW_JUMPS)
     tried = counts[1:] <= most_jumps
     gains = np.full((len(controls), paths), np.nan)
     while tried.any():
-        found, fault = _rewards(equation, grid, seed, controls[tried], paths, most_jumps)
+        found, fault = _rewards(trials, controls[tried], paths, most_jumps)
         if not fault or tried.sum() == 1:
             gains[tried] = found
             break
@@ -130,13 +170,13 @@ def _jump_counts(equation: Controlled, controls: Array) -> Array:
     return counts * equation.horizon
 
 
-def _rewards(
-    equation: Controlled, grid: Grid, seed: int, controls: Array, paths: int, most_jumps: float
-) -> tuple[Array, int]:
-    numbers = PILOT + np.tile(np.arange(paths), len(controls))
-    scheme = Scheme(
-        equation, seed, numbers, grid.fixed(), None, FEW_JUMPS + int(2 * most_jumps / grid.steps)
-    )
+def _rewards(trials: _Trials, controls: Array, paths: int, most_jumps: float) -> tuple[Array, int]:
+    equation, grid, seed, noisy = trials
+    steps, numbers = grid.fixed(), PILOT + np.tile(np.arange(paths), len(controls))
+    if not noisy:
+        steps = steps._replace(table=steps.table * [1, 1, 1, 0, 1])
+    turns = FEW_JUMPS + int(2 * most_jumps / grid.steps)
+    scheme = Scheme(equation, seed, numbers, steps, None, turns)
     u = equation.bounded(tf.constant(np.repeat(controls, paths, 0), equation.dtype))
     payoff = equation.terminal if isinstance(equation, Entropic) else equation.terminal_reward
     end = run_paths(scheme, lambda now, x: now.at(x)._replace(u=u), payoff)

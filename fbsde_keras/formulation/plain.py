@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fbsde_keras.errors import Array
 from fbsde_keras.estimate.audit import Audit
 from fbsde_keras.estimate.estimator import Estimator, Goal
 from fbsde_keras.estimate.sampling import ValueSampler
+from fbsde_keras.formulation.first_control import Constant
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.networks.functions import Functions
 from fbsde_keras.networks.policy import Policy
@@ -27,6 +27,7 @@ class Review(NamedTuple):
         bias: What the errors that were found can do to Y0, relative to its size.
         failures: A sentence for each check that failed.
         u_error, loss: A control's distance from the best one, and the reward that it misses.
+        beaten: Whether a constant control does better.
     """
 
     equation: Equation
@@ -34,6 +35,7 @@ class Review(NamedTuple):
     failures: tuple[str, ...] = ()
     u_error: float | None = None
     loss: float = 0.0
+    beaten: bool = False
 
 
 class Formulation:
@@ -57,9 +59,9 @@ class Formulation:
         """Whether errors in Y, Z and R can bias the estimate, and so must be measured."""
         return bool(self.equation.reads)
 
-    def first_control(self, timeline: Timeline, seed: int) -> tuple[Array, Array]:
-        """A good constant control, and the range around it over which u matters."""
-        return np.zeros(0), np.zeros(0)
+    def first_controls(self, timeline: Timeline, seed: int) -> list[Constant]:
+        """Where training may start, the likeliest first."""
+        return [Constant(np.zeros(0), np.zeros(0))]
 
     def training_starts(self, policy: Policy, scheme: Scheme) -> Tensor:
         """Where training paths start, [B, d]; or None for x0 or its box."""

@@ -16,18 +16,21 @@ from fbsde_keras.networks.envelope import Envelope, Tails
 from fbsde_keras.networks.extremes import Race, SoftExtremes
 from fbsde_keras.networks.fade import Fade
 from fbsde_keras.networks.functions import Functions, Wanted
+from fbsde_keras.networks.push import best_push, is_pushed
 from fbsde_keras.networks.returns import log_index
 from fbsde_keras.networks.scales import Scales, width_divisor
-from fbsde_keras.problem.bellman import Bellman
 from fbsde_keras.problem.equation import LEARNED, Equation
 from fbsde_keras.problem.state import Point
-from fbsde_keras.runtime import Tensor, finite, gradient
+from fbsde_keras.runtime import Tensor, finite
 from fbsde_keras.simulate.euler import Moment
 from fbsde_keras.simulate.rollout import Choice
 from fbsde_keras.simulate.timeline import Timeline
 
 WIDEST_SKIP = 64  # Up to this many components of X, all go straight to the last layer too.
 MOST_INDEXED = 8  # Up to this many components of Y, each gets g's mean gradient times x as input.
+# Past this many of its ranges, a u that sets a rate grows only as a logarithm. A rate such as exp(u)
+# would overshoot within a step on far paths, and then run away.
+GENTLE_REACH = 1.5
 Y0_GAIN = 5.0  # One weight must cover as much ground per iteration as a whole block.
 
 
@@ -114,8 +117,7 @@ class Policy(Functions):
         self._envelope = self.tails and Envelope(self._inputs, self._skip, rows.n, self.dtype)
         if self.tails and equation.structure.lognormal:
             self._add_block("envelope", rows.n, 0)
-        pushes = equation.m > 0 and "u" in equation.terms["drift"].reads
-        self._pushed = isinstance(equation, Bellman) and pushes
+        self._pushed = is_pushed(equation)
         if controls := equation.learned_controls:
             self._add_block("u", controls, controls * rows.separable + self._pushed)
         self.built = True
@@ -369,21 +371,6 @@ class Policy(Functions):
     def _anchor(self) -> Tensor:
         return self.y0
 
-    def _push(self, point: Point, scales: Scales) -> Tensor:
-        """A guess at u, [B, controls]: the way in which its drift raises the value, as long as Z.
-
-        Under a quadratic cost the best u is just that, also beside a step, where Z is unbounded.
-        """
-        equation = self.equation
-        rest = equation.at_rest(point.t, point.x, point.y, scales.u_mean + 0 * point.x[:, :1])
-        slope = equation.diffusion(rest).finite().unpull(point.z)[:, 0]
-        force = (
-            gradient(lambda u: equation.drift(rest._replace(u=u)) * slope, rest.u) * scales.u_std
-        )
-        usual = scales.spread * equation.per_root_horizon.tensor / math.sqrt(equation.controls)
-        length = tf.math.divide_no_nan(tf.norm(point.z, axis=2), usual)
-        return tf.stop_gradient(finite(force / tf.norm(force, axis=1, keepdims=True) * length))
-
     def _control(
         self, point: Point, features: Features, scales: Scales, groups: int | None
     ) -> Tensor:
@@ -393,8 +380,12 @@ class Policy(Functions):
             shift, factor = tf.split(raw, 2, 1)
             raw = shift + factor * (point.x - scales.x_mean) / scales.x_std
         elif self._pushed:
-            push = self._push(self._exposures(point, features, scales, groups).point, scales)
+            push = best_push(
+                equation, self._exposures(point, features, scales, groups).point, scales
+            )
             raw = raw[:, :-1] / width_divisor(equation.controls) ** 2 + raw[:, -1:] * push
+        if any(family.steered for family in equation.families):
+            raw = GENTLE_REACH * tf.asinh(raw / GENTLE_REACH)
 
         @tf.custom_gradient
         def bounded(free: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

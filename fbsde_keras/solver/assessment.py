@@ -43,6 +43,7 @@ FINE_ENOUGH = 128  # Steps for a gap between dates of exercise. Their bias enter
 GRID_VARIANCE = 1.5  # A variance that falls this much on twice the steps calls for a finer grid.
 POLICY_AIM = 0.75  # Of what u's error may be. Training goes on towards it while that helps.
 FEWEST_SURFACE_PATHS = 2**15  # About a thousand for each unit that the fit over a box weighs.
+FEWEST_IN_WIDE_BOX = 2**17  # There, more of those units stand out from the noise.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,7 +143,7 @@ class Assessor:
         if equation.over_region:
             self.report("fitting the surface")
             # Y differs in size across the box, so aim well inside the centre's tolerance.
-            least = FEWEST_SURFACE_PATHS * (4 if equation.over_wide_box else 1)
+            least = FEWEST_IN_WIDE_BOX if equation.over_wide_box else FEWEST_SURFACE_PATHS
             paths = np.clip(8 * y0.paths_needed(y0.tolerance), least, least + y0.most_paths / 2)
             surface.calibrate(self.sampler, y0.ladder, int(paths), self.mapper)
         if not equation.controls:

@@ -159,6 +159,8 @@ class Run:
             self.monitor.say,
         )
         assessment = assessor.assess()
+        if assessment.review.beaten and not stage.setbacks and self._iterations_left > 0:
+            raise DivergenceError("Training stepped off the peak that it started on.")
         found = assessor.findings(assessment)
         plan = decisions.next_round(
             stage.plan, found, stage.earlier, settings, self._iterations_left

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Callable
 
 import numpy as np
 
@@ -13,16 +12,15 @@ from fbsde_keras.networks.frozen import FrozenPolicy
 from fbsde_keras.problem.structure import has_diagonal_shapes
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.solver.answer import Answer, Verdict
+from fbsde_keras.solver.contest import NewRun
 from fbsde_keras.solver.run import Run
 from fbsde_keras.solver.settings import Settings
-from fbsde_keras.solver.stage import Stage
 from fbsde_keras.storage.checkpoint import Checkpoint, Network
 from fbsde_keras.storage.directory import Directory
 from fbsde_keras.storage.identity import DifferentProblem
 from fbsde_keras.train.survey import Survey, survey_of
 
 FIXED = ("seed", "steps", "dtype", "replicas")  # A run can go on under any change to the rest.
-NewRun = Callable[[Survey, Settings, Stage | None], Run]
 
 
 def settings_for(stored: Checkpoint | None, asked: Settings, folder: Directory) -> Settings:

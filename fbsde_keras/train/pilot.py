@@ -9,6 +9,7 @@ from scipy import interpolate
 
 from fbsde_keras import runtime
 from fbsde_keras.errors import Array, DivergenceError
+from fbsde_keras.formulation.first_control import Constant
 from fbsde_keras.formulation.plain import Formulation
 from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.equation import Equation
@@ -36,7 +37,7 @@ class Pilot(NamedTuple):
     """The scales that it found, the states that it visited, and `stable_steps`.
 
     `track` gives X on one of its paths, [times, d], at any times. `rates` are each source's
-    mean rate on its `grid`.
+    mean rate on its `grid`. `rivals` are other controls that training could start from.
     """
 
     scales: Scales
@@ -45,6 +46,7 @@ class Pilot(NamedTuple):
     track: Callable[[Array], Array]
     grid: Grid
     rates: Array
+    rivals: tuple[Constant, ...] = ()
 
 
 def stable_steps(equation: Equation, timeline: Timeline) -> int:
@@ -67,13 +69,19 @@ def stable_steps(equation: Equation, timeline: Timeline) -> int:
     return int(2 ** np.ceil(np.log2(np.clip(needed, 1, MOST_STEPS))))
 
 
-def pilot(formulation: Formulation, timeline: Timeline, seed: int, steps: int | None) -> Pilot:
+def pilot(
+    formulation: Formulation,
+    timeline: Timeline,
+    seed: int,
+    steps: int | None,
+    start: Constant | None = None,
+) -> Pilot:
     """Simulates with Y = g(X) plus a trend, on a finer grid if this one is unstable."""
     equation = formulation.equation
     stable = stable_steps(equation, timeline)
     first = min(FINEST, max(timeline.steps_for(min(steps or COARSEST, COARSEST)), stable))
     with np.errstate(all="ignore"):
-        control = formulation.first_control(timeline, seed)
+        control, *rivals = [start] if start else formulation.first_controls(timeline, seed)
         counts = sorted({timeline.grid(count).steps for count in (first, max(first, 32), FINEST)})
         for count in counts:
             try:
@@ -83,7 +91,7 @@ def pilot(formulation: Formulation, timeline: Timeline, seed: int, steps: int | 
                     raise
                 continue
             if found is not None:
-                return found
+                return found._replace(rivals=tuple(rivals))
     payoffs = "a payoff" if equation.contract else "the terminal value"
     raise DivergenceError(
         f"X, the driver or {payoffs} is not finite on simulated paths, even with {counts[-1]} "
@@ -98,7 +106,7 @@ def _pilot(
     timeline: Timeline,
     steps: int,
     seed: int,
-    control: tuple[Array, Array],
+    control: Constant,
     stable: int,
 ) -> Pilot | None:
     grid, n, dtype = timeline.grid(steps), equation.n, equation.dtype
@@ -187,7 +195,7 @@ def _scales(
     grid: Grid,
     elapsed: Array,
     rates: Array,
-    control: tuple[Array, Array],
+    control: Constant,
 ) -> Scales:
     """From the paths, each step's business time, and the sources' mean rates."""
     visited, last, y, dated = point.x, end.x, flows.y, {}

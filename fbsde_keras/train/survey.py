@@ -7,6 +7,7 @@ from typing import Any
 
 from fbsde_keras import runtime
 from fbsde_keras.formulation.control import AdjointFormulation, BellmanFormulation
+from fbsde_keras.formulation.first_control import Constant
 from fbsde_keras.formulation.plain import Formulation
 from fbsde_keras.networks.blur import needs_blur
 from fbsde_keras.networks.envelope import Tails
@@ -35,6 +36,7 @@ class Survey:
     Attributes:
         stable_steps: The fewest steps on which Euler's scheme is stable.
         extremes, clocked, faded, blurred: As in `Design`.
+        rivals: Other controls that training could start from.
         tails: The problem's rare events, if they were looked for and found.
         plain: Then also the survey without them.
     """
@@ -47,6 +49,7 @@ class Survey:
     clocked: bool
     faded: bool
     blurred: bool
+    rivals: tuple[Constant, ...] = ()
     tails: Tails | None = None
     plain: "Survey | None" = None
 
@@ -98,15 +101,21 @@ def _dated(timeline: Timeline, equation: Equation) -> Timeline:
     return timeline.with_events(schedule.dates[1:-1]) if schedule else timeline
 
 
-def survey_of(formulation: Formulation, seed: int, steps: int | None, tails: bool = True) -> Survey:
+def survey_of(
+    formulation: Formulation,
+    seed: int,
+    steps: int | None,
+    tails: bool = True,
+    start: Constant | None = None,
+) -> Survey:
     """Runs the pilot, and follows the coefficients through time at the states that it visits.
 
-    `tails` says whether to look for rare events too.
+    `tails` says whether to look for rare events too. `start` replaces the search for a control.
     """
     equation = formulation.equation
     timeline = _dated(Timeline.uniform(equation.horizon, equation.dtype), equation)
     with runtime.computing():
-        found = pilot(formulation, timeline, seed, steps)
+        found = pilot(formulation, timeline, seed, steps, start)
         if any(follows_time(t, equation.structure.timers) for t in equation.problem.watched):
             signals = scan(equation, found.states.x, found.track)
             timeline = _dated(Timeline.from_scan(signals, equation.dtype), equation)
@@ -114,12 +123,12 @@ def survey_of(formulation: Formulation, seed: int, steps: int | None, tails: boo
             timeline = timeline.crowded(steep)
         uneven = timeline.patterns is not None
         if uneven:
-            found = pilot(formulation, timeline, seed, steps)
+            found = pilot(formulation, timeline, seed, steps, start)
         equation = equation.checked_on(found.states)
         stable, extremes = found.stable_steps, follows_extremes(equation)
         formulation = type(formulation)(equation)
         design = extremes, uneven, bool(equation.boundaries), needs_blur(equation)
-        plain = Survey(formulation, timeline, found.scales, stable, *design)
+        plain = Survey(formulation, timeline, found.scales, stable, *design, found.rivals)
         rare = find_tails(formulation, timeline, found, seed) if tails else None
     if rare is None:
         return plain
