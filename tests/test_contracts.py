@@ -148,6 +148,7 @@ def test_the_bounds_hold_for_a_rule_that_is_barely_trained():
     assert (problem.reference.y0 < upper + error).all()
 
 
+@pytest.mark.long
 def test_a_barrier_at_every_moment_over_a_box():
     problem = fk.problems.barrier_call(fk.Box(85, 115))
     solution = fk.solve(problem, 3e-3, progress=False)

@@ -76,6 +76,7 @@ def test_an_argmax_with_marked_raw_jumps():
     assert_optimal(problem, fk.solve(problem, progress=False))
 
 
+@pytest.mark.long
 def test_a_nearly_deterministic_problem_in_large_units():
     """Without jumps P = 1, so u = -x. Paths hardly spread, yet the feedback must be learned."""
     problem = quadratic(x0=1000, horizon=2, jumps=None)

@@ -34,14 +34,9 @@ def blurred(graph: Graph, read: Read, batch: int, spread: Callable[[Tensor], Ten
         if slope is None:
             return hard
         # Several columns are taken to be alike and independent.
-        noise = (
-            spread(finite(tf.convert_to_tensor(slope)))
-            * (batch / distance.shape.num_elements()) ** 0.5
-        )
-        noise = tf.reshape(
-            tf.cast(tf.stop_gradient(noise), distance.dtype),
-            [batch] + [1] * (len(distance.shape) - 1),
-        )
+        columns = distance.shape.num_elements() // batch
+        noise = tf.stop_gradient(spread(finite(tf.convert_to_tensor(slope))) / columns**0.5)
+        noise = tf.reshape(tf.cast(noise, hard.dtype), [batch] + [1] * (len(hard.shape) - 1))
         soft = (1 + tf.tanh(LIKE_ERF * tf.math.divide_no_nan(distance, noise))) / 2
         return tf.where(noise > 0, soft, hard)
 

@@ -224,10 +224,8 @@ def visited_points(sampler: ValueSampler, grid: Grid) -> tuple[Point, Array]:
     batches = [sampler(AUDIT, grid, span=(0, stop)) for stop in stops]
     lengths = np.repeat(np.diff(grid.nodes)[stops], count)
     weights = lengths * np.concatenate([(v.running * v.likelihood[:, 0])[:count] for v in batches])
-    t, dt = (
-        tf.constant(v[:, None], policy.dtype)
-        for v in (np.repeat(grid.nodes[stops], count), lengths)
-    )
+    times = np.repeat(grid.nodes[stops], count)
+    t, dt = (tf.constant(each[:, None], policy.dtype) for each in (times, lengths))
     x = tf.constant(np.concatenate([each.x[:count] for each in batches]), policy.dtype)
     moment = Moment(None, t, t + dt / 2, dt, dt / 2 if equation.structure.drifting else None)
     return policy.choice(moment, x, groups=VISITED_TIMES).point, weights / (weights.sum() or 1)

@@ -103,11 +103,9 @@ def tabulate_vectors(marks: Any, rtol: float) -> tuple[VectorLaw, Array]:
         chances = marks.pmf(counts)
         return listed(counts.astype(float), chances), chances
     mapping = _map_of(marks)
-    k = (mapping.to_marks(np.zeros((1, mapping.scores))) if mapping else _drawn(marks, 2, 0)).shape[
-        1
-    ]
+    one = mapping.to_marks(np.zeros((1, mapping.scores))) if mapping else _drawn(marks, 2, 0)
     wanted = (SOBOL_POINTS if mapping else RANDOM_POINTS) * max(1, USUAL_RTOL / rtol)
-    points = _points(wanted, k)
+    points = _points(wanted, one.shape[1])
     if mapping is None:
         atoms = _drawn(marks, COPIES * points, 0)
         law = VectorLaw(atoms, np.full(len(atoms), 1 / len(atoms)), unseen=UNSEEN, copies=COPIES)

@@ -28,8 +28,8 @@ from fbsde_keras.simulate.timeline import Timeline
 
 WIDEST_SKIP = 64  # Up to this many components of X, all go straight to the last layer too.
 MOST_INDEXED = 8  # Up to this many components of Y, each gets g's mean gradient times x as input.
-# Past this many of its ranges, a u that sets a rate grows only as a logarithm. A rate such as exp(u)
-# would overshoot within a step on far paths, and then run away.
+# Past this many of its ranges, a u that sets a rate grows only as a logarithm. A rate such as
+# exp(u) would overshoot within a step on far paths, and then run away.
 GENTLE_REACH = 1.5
 Y0_GAIN = 5.0  # One weight must cover as much ground per iteration as a whole block.
 

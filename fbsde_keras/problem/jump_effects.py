@@ -65,7 +65,7 @@ def _scattered(equation: Equation) -> Point:
             made = made * random.choice([-1, 1], atoms.shape)
             move += as_loading(size, equation.d, own.count).move(tf.constant(made, size.dtype))
     x = point.x + finite(move)
-    # So long a step can take a price below zero. One that would come close is bent back.
+    # So long a step can take a price below zero. In most states, what comes close is bent back.
     ratio = np.where(place != 0, x / place, 1)
     bent = np.where(ratio < 0.5, place / (4 - 4 * ratio), x)
     x = np.where(random.uniform(size=(STATES, 1)) < 0.75, bent, x)
@@ -112,9 +112,7 @@ def _curves(equation: Equation, jumps: CapturedJumps, sources: Sources, states: 
 
     # Enough entries, at enough states, for a size that spans k + 1 functions of the mark.
     wanted, every = 2 * sources.law.k + 4, equation.d * (count if len(jumps.size.shape) > 1 else 1)
-    shown, probes = (
-        random.permutation(every)[:wanted],
-        for_size(equation.probes(wanted), jumps.size),
-    )
+    shown = random.permutation(every)[:wanted]
+    probes = for_size(equation.probes(wanted), jumps.size)
     sizes = [entries(row) for row in range(-(-wanted // len(shown)))]
     return Curves([np.array(each) for each in payoffs if each], np.vstack(sizes).astype(float))
