@@ -22,7 +22,10 @@ def marginal_value(sampler: ValueSampler, like: Ladder, guess: Array) -> Estimat
     defined around x0, the guess stands, with an infinite bar.
     """
     equation, guess = sampler.equation, guess.astype(float)
-    step = STEP * sampler.policy.scales.x_std.numpy().astype(float)
+    scales = sampler.policy.scales
+    # Components such as cash and stock may each range widely, and still offset each other in Y.
+    by_y = float(scales.spread[0]) / (np.abs(guess) + 1e-300)
+    step = STEP * np.minimum(scales.x_std.numpy(), np.where(by_y > 0, by_y, np.inf))
 
     def sample(first: int, grid: Grid) -> Array:
         """The gradient from one step, and from two."""
