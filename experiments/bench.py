@@ -208,8 +208,8 @@ def marks_and_controls() -> str:
     command = [str(Path(sys.executable).with_name("fbsde-keras")), "solve"]
     for name in ("crash_basket", "market_maker"):
         rows.append(phase_row("command", name, {}, timed([*command, name, "--json"])))
-    for case in (("crash_basket", {"d": 100}), ("market_maker", {"d": 20})):
-        rows.append(phase_row("`fit`", *case, work("fit", *case)))
+    for case, steps in ((("crash_basket", {"d": 100}), 16), (("market_maker", {"d": 20}), 96)):
+        rows.append(phase_row(f"`fit`, {steps} steps", *case, work("fit", *case, steps=steps)))
         rows.append(phase_row("SavedModel", *case, work("saved_model", *case)))
     return pages.table(["Problem", "Through", "Y0 or objective", *PHASE_HEADER], rows)
 

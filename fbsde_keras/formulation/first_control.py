@@ -160,13 +160,15 @@ def _nearer(size: float) -> float:
 
 
 def _jump_counts(equation: Controlled, controls: Array) -> Array:
-    """To the horizon, at x0's rates."""
+    """The turns of the loops over jumps, to the horizon at x0's rates."""
     start = equation.probes(1).rows(np.zeros(len(controls), int))
     point = start._replace(u=equation.bounded(tf.constant(controls, equation.dtype)))
-    rates = (family.rate(point).numpy().astype(float) for family in equation.families)
-    counts = sum(
-        (np.where(each < 0, np.inf, each).sum(1) for each in rates), np.zeros(len(controls))
-    )
+    counts = np.zeros(len(controls))
+    for family in equation.families:
+        rates = family.rate(point).numpy().astype(float)
+        rates = np.where(rates < 0, np.inf, rates)
+        # Sources jump side by side, unless their rates read x.
+        counts += rates.sum(1) if "x" in family.rate_term.reads else rates.max(1)
     return counts * equation.horizon
 
 
