@@ -169,7 +169,7 @@ class Solution:
         ladder = Ladder(both, ours.batch, SCORE, timeline, objective.steps // 4, map, rough)
         with runtime.computing():
             ladder.add(objective.paths)
-        found = ladder.estimate(objective.other)
+        found = ladder.estimate(8 * np.finfo(self._equation.dtype).eps * np.abs(objective.value))
         return Score(*np.column_stack([found.value, found.error]).ravel().tolist())
 
     def plot(self, path: Any = None) -> Any:
