@@ -228,3 +228,9 @@ def test_every_kind_of_policy_can_be_frozen(name):
     assert FrozenPolicy(trained.equation, stored).agrees_with(trained)
     # In the article's example Y is g on every path, so the blocks' units are zero.
     assert FrozenPolicy(trained.equation, stored).agrees_with(untrained) == (name == "exponential")
+
+
+def test_a_frozen_policy_keeps_the_axes_that_a_squeeze_leaves():
+    """A blurred payoff takes a norm over one of several axes of length 1."""
+    model = fk.DeepFBSDE(cases.option(1, digital=True))
+    assert FrozenPolicy(model.equation, freeze(model.policy)).agrees_with(model.policy)

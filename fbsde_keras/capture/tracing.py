@@ -172,6 +172,8 @@ def _operation(proto: Any, sources: list[Source]) -> Node:
     for name, argument in zip(parameters, arguments, strict=False):
         taken = [next(remaining) for _ in range(_count(argument, proto))]
         inputs[name] = taken if argument.number_attr or argument.type_list_attr else taken[0]
+    if proto.op == "Squeeze":  # The one operation whose attribute has another name as a keyword.
+        return Node(proto.op, inputs, {"axis": _plain(proto.attr["squeeze_dims"])})
     names = (name for name in parameters[len(arguments) :] if name in proto.attr)
     return Node(proto.op, inputs, {name: _plain(proto.attr[name]) for name in names})
 
