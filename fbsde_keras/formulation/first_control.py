@@ -120,9 +120,14 @@ def _has_valley(trials: _Trials, first: Array, second: Array) -> bool:
     return bool((scores < np.maximum.accumulate(scores) - NEGLIGIBLE * np.ptp(scores)).any())
 
 
+def _anchor(equation: Controlled) -> Array:
+    """The allowed control that is nearest to zero."""
+    return np.clip(0.0, equation.low, equation.high)
+
+
 def _ladder(equation: Controlled, sizes: Array) -> Array:
     rungs = np.concatenate([-sizes[::-1], [0], sizes])[:, None]
-    return np.clip(np.clip(0.0, equation.low, equation.high) + rungs, equation.low, equation.high)
+    return np.clip(_anchor(equation) + rungs, equation.low, equation.high)
 
 
 def _scores(gains: Array) -> Array:
@@ -139,7 +144,7 @@ def _gains(trials: _Trials, controls: Array, most: int) -> Array:
     """Total rewards under constant controls, on up to `most` common paths: [controls, paths]."""
     equation = trials.equation
     paths = int(np.clip(MOST_NUMBERS // (len(controls) * equation.breadth), 4, most))
-    counts = _jump_counts(equation, np.vstack([_ladder(equation, SIZES[:0]), controls]))
+    counts = _jump_counts(equation, np.vstack([_anchor(equation), controls]))
     most_jumps = MOST_CROWDING * max(counts[0], FEW_JUMPS)
     tried = counts[1:] <= most_jumps
     gains = np.full((len(controls), paths), np.nan)
