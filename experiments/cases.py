@@ -176,6 +176,7 @@ CONTROLS = dict(
         case("execution"),
         ("flat start", Case(controls.flat_start)),
         ("two peaks", Case(controls.two_peaks)),
+        ("narrow peak", Case(controls.narrow_peak)),
         ("slope and step", Case(controls.slope_and_step)),
         ("lone step", Case(controls.lone_step)),
     ]

@@ -61,6 +61,11 @@ def two_peaks() -> fk.Control:
     )
 
 
+def narrow_peak() -> fk.Control:
+    """A constant control earns less than nothing on the far peak. The best gives it up at times."""
+    return steering(lambda x: 0.2 * ops.exp(-(x**2)) + 3 * ops.exp(-8 * (x - 2) ** 2), 0.35)
+
+
 def slope_and_step() -> fk.Control:
     return steering(lambda x: 0.2 * x + ops.where(x > 0.5, 1.0, 0.0), 0.5, step=0.5)
 
@@ -74,7 +79,7 @@ def far_peak(random: Random, unit: float) -> fk.Control:
     side, place, width = (
         random.choice([-1.0, 1.0]),
         random.uniform(1, 2.5),
-        random.uniform(0.3, 0.7),
+        random.uniform(0.2, 0.7),
     )
     near, far = random.uniform(0.1, 0.4), place**2 / 2 + random.uniform(0.8, 2)
 
@@ -96,6 +101,14 @@ def ruin(random: Random, unit: float) -> fk.Control:
     income, vol, most = (unit * random.uniform(*ends) for ends in ((0.2, 0.8), (0.4, 1), (0.9, 2)))
     start, horizon = unit * random.uniform(0.4, 1.5), random.uniform(0.5, 3)
     return problems.dividends(start, horizon, income, vol, most, random.uniform(0.02, 0.2))
+
+
+def liquidation(random: Random, unit: float) -> fk.Control:
+    """A terminal penalty of ten to a hundred thousand times the running cost."""
+    impact, horizon = unit * log_uniform(random, 0.003, 0.1), random.uniform(0.3, 2)
+    risk, last = impact * log_uniform(random, 0.3, 10), impact * log_uniform(random, 10, 1e5)
+    market = random.uniform(0.5, 2), unit * random.uniform(20, 100), unit * random.uniform(0.1, 0.6)
+    return problems.execution(*market, impact, risk, last, horizon)
 
 
 def rebalanced(random: Random, unit: float) -> fk.Control:
@@ -141,4 +154,10 @@ def rebalanced(random: Random, unit: float) -> fk.Control:
     return known(problem, lambda: -unit * early(0)[0] * x0, u=u, objective=objective)
 
 
-FAMILIES: list[Callable[[Random, float], fk.Control]] = [far_peak, quotes, ruin, rebalanced]
+FAMILIES: list[Callable[[Random, float], fk.Control]] = [
+    far_peak,
+    quotes,
+    ruin,
+    rebalanced,
+    liquidation,
+]

@@ -20,7 +20,7 @@ def solve(problem, rtol=1e-3, **options):
     return fk.solve(problem, rtol, progress=False, **options)
 
 
-def assert_best(problem, solution, most=0.02):
+def assert_best(problem, solution):
     """With Z = R = 0 the Hamiltonian sees no use in u, which is then wholly wrong."""
     exact = problem.reference
     assert_right(solution, exact.y0, slack=1e-3 * np.abs(exact.y0))
@@ -30,7 +30,7 @@ def assert_best(problem, solution, most=0.02):
     )
     if exact.u:
         error = relative_l2(*along_paths(problem, solution)["u"])
-        assert error < min(most, 2 * solution.u_error + 1e-4)
+        assert error < min(0.02, 2 * solution.u_error + 1e-4)
 
 
 def test_a_market_maker_through_each_interface(tmp_path):
@@ -103,34 +103,22 @@ def test_the_search_starts_on_the_highest_peak_in_any_units(place, side, power):
     assert side * control.item() / unit == pytest.approx(place, abs=0.4)
 
 
-def narrow_peak():
-    """Noise takes a constant control off the far peak, where it then earns less than nothing."""
-    return controls.steering(
-        lambda x: 0.2 * ops.exp(-(x**2)) + 3 * ops.exp(-8 * (x - 2) ** 2), 0.35
-    )
-
-
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("make", "most"),
+    "make",
     [
-        (controls.flat_start, 0.02),
-        (controls.two_peaks, 0.02),
-        # The best u grows without limit towards the step, and is held to what `converged` says.
-        (controls.slope_and_step, 1e-3**0.5),
-        (controls.lone_step, 1e-3**0.5),
-        pytest.param(
-            narrow_peak,
-            0.02,
-            marks=pytest.mark.xfail(reason="The objective is 0.45% short, unseen.", strict=True),
-        ),
-        (fk.problems.controlled_rate, 0.02),
-        (fk.problems.avellaneda_stoikov, 0.02),
-        (lambda: controls.rebalanced(np.random.default_rng(0), 1e4), 0.02),
+        controls.flat_start,
+        controls.two_peaks,
+        controls.narrow_peak,
+        controls.slope_and_step,
+        controls.lone_step,
+        fk.problems.controlled_rate,
+        fk.problems.avellaneda_stoikov,
+        lambda: controls.rebalanced(np.random.default_rng(0), 1e4),
     ],
 )
-def test_the_best_policy(make, most):
-    assert_best(problem := make(), solve(problem), most)
+def test_the_best_policy(make):
+    assert_best(problem := make(), solve(problem))
 
 
 @pytest.mark.long
@@ -163,8 +151,26 @@ def test_a_butterfly_under_uncertain_volatility():
     np.testing.assert_allclose(solution.u(0.1, [85, 99, 115])[:, 0], [0.25, 0.15, 0.25], rtol=0.02)
 
 
+def test_a_stiff_penalty_through_each_interface(tmp_path):
+    problem = fk.problems.execution()
+    solution = solve(problem, 1e-2, directory=tmp_path / "run")
+    assert_best(problem, solution)
+    solution.export(tmp_path / "export")
+    x, reopened = np.array([[0.4, 100.1]]), solve(problem, 1e-2, directory=tmp_path / "run")
+    for u in (fk.load(tmp_path / "export").policy(0.5, x)["u"], reopened.u(0.5, x)):
+        np.testing.assert_allclose(u, problem.reference.u(0.5, x), rtol=0.01)
+
+
+def test_the_first_feedback_gives_up_a_far_peak_where_the_best_policy_does():
+    problem = controls.narrow_peak()
+    policy, x = fk.DeepFBSDE(problem, rare_events=True).policy, np.linspace(-0.5, 2, 11)[:, None]
+    u = policy.point(ops.full(x.shape, 0.5), ops.cast(x, "float32"), {"u"}).u
+    np.testing.assert_allclose(u, problem.reference.u(0.5, x), atol=0.15)
+
+
 @pytest.mark.long
 def test_a_large_constant_hides_no_wrong_policy():
-    solution = solve(fk.problems.execution(), max_iterations=900, max_paths=4096)
-    assert solution.objective == pytest.approx(100, rel=1e-3)
-    assert not solution.converged and "from the best policy" in solution.limits[0]
+    problem = steer(lambda x: 1e3 - ops.abs(x) ** 3)
+    solution = solve(problem, max_iterations=5, max_paths=4096)
+    assert solution.objective == pytest.approx(1e3, rel=1e-3)
+    assert not solution.converged and "from the best policy" in str(solution.limits)

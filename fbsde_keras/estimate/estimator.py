@@ -33,6 +33,7 @@ class Estimator:
 
     Attributes:
         bias: A bound on the bias that more training could remove, [k].
+        loss: A bound on what a better control could gain, [k].
         floor: A bound on the error that nothing in a solve can remove, [k].
         floor_causes: Its main cause and the remedy, for each component.
         scatter: The 95% half-width of a random error that more paths don't reduce, [k].
@@ -55,7 +56,7 @@ class Estimator:
     ) -> None:
         """`spread` is the quantity's size should it be zero; `work` is for one step of one path."""
         self._goal, self._spread, self._work, self._report = goal, spread, work, report
-        self.bias, self.floor, self.scatter, self.unseen = np.zeros((4, len(spread)))
+        self.bias, self.loss, self.floor, self.scatter, self.unseen = np.zeros((5, len(spread)))
         self.size: Callable[[Array], Array] = np.abs
         self.unit = self.budget = 1.0
         self.floor_causes = [ROUNDING] * len(spread)
@@ -66,7 +67,7 @@ class Estimator:
     @property
     def learned(self) -> Array:
         """The part of the bar that more training could remove."""
-        return self.bias + self.gap.width / 2
+        return self.bias + self.loss + self.gap.width / 2
 
     @property
     def estimate(self) -> Estimate:
@@ -154,7 +155,7 @@ class Estimator:
                 self.ladder.clear_step_bias,
                 f"time-step bias, at {estimate.steps} steps. {self.step_remedy}",
             ),
-            (self.bias, "errors in the learned Y, Z and R. Raise max_iterations"),
+            (self.bias + self.loss, "errors in the learned Y, Z and R. Raise max_iterations"),
             (
                 self.gap.width / 2,
                 "what a better rule for exercise could gain. Raise max_iterations",

@@ -1,6 +1,7 @@
 """The formulations of a `Control`: an equation, and a block that climbs its Hamiltonian."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from fbsde_keras.errors import Array, finite_array
 from fbsde_keras.estimate.audit import Audit
 from fbsde_keras.estimate.estimator import Estimator, Goal
 from fbsde_keras.estimate.sampling import ValueSampler, batch_size
-from fbsde_keras.formulation.first_control import Constant, first_controls
+from fbsde_keras.formulation.first_control import Starts, first_controls
 from fbsde_keras.formulation.hamiltonian import Hamiltonian, OfAdjoint, OfValue
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.formulation.optimality import distances, shortfall
 from fbsde_keras.formulation.plain import Formulation, Review
+from fbsde_keras.formulation.regulator import find_regulators
 from fbsde_keras.networks.functions import Functions
+from fbsde_keras.networks.guide import Regulators
 from fbsde_keras.networks.policy import Policy
 from fbsde_keras.problem.adjoint import Adjoint
 from fbsde_keras.problem.bellman import Bellman
@@ -46,7 +49,7 @@ class ControlFormulation(Formulation):
     )
     equation: Controlled
 
-    def first_controls(self, timeline: Timeline, seed: int) -> list[Constant]:
+    def first_controls(self, timeline: Timeline, seed: int) -> Starts:
         return first_controls(self.equation, timeline, seed)
 
     def extra_loss(self, policy: Policy, scheme: Scheme, point: Point) -> Tensor:
@@ -135,6 +138,9 @@ class AdjointFormulation(ControlFormulation):
         """Under a learned control, the equation that the estimate samples is linear."""
         return not self.equation.learned_controls
 
+    def regulators(self, starts: Sequence[Array]) -> tuple[Regulators, int] | None:
+        return find_regulators(self.equation, starts)
+
     def training_starts(self, policy: Policy, scheme: Scheme) -> Tensor:
         """Near x0, with its signs and zeros. From x0 alone, little noise teaches no feedback."""
         if self.equation.over_region:
@@ -172,7 +178,7 @@ class BellmanFormulation(ControlFormulation):
 
     def measure(self, y0: Estimator, policy: Policy, review: Review) -> None:
         """The tolerance is the objective's."""
-        y0.bias, y0.unit = y0.bias + review.loss, self._unit(policy)
+        y0.loss, y0.unit = np.array([review.loss]), self._unit(policy)
         y0.size = lambda y: np.abs(self.equation.value(tf.constant(y))) / y0.unit
 
     def training_starts(self, policy: Policy, scheme: Scheme) -> Tensor:

@@ -38,18 +38,29 @@ class Constant(NamedTuple):
     reach: Array
 
 
-def first_controls(equation: Controlled, timeline: Timeline, seed: int) -> list[Constant]:
-    """The best constant control, and one on another peak if feedback may favour it."""
+class Starts(NamedTuple):
+    """The best constant control; one on a peak that feedback may favour; and on a lower one."""
+
+    best: Constant
+    rivals: tuple[Constant, ...] = ()
+    lower: tuple[Constant, ...] = ()
+
+
+def first_controls(equation: Controlled, timeline: Timeline, seed: int) -> Starts:
     check_bounded(equation)
     trials = _Trials(equation, timeline.grid(min(4 * STEPS, timeline.steps_for(STEPS))), seed)
     near = _nearest_peak(trials)
-    found = [_best_peak(trials, near) or near]
+    best = _best_peak(trials, near) or near
+    rivals: tuple[Constant, ...] = ()
     loadings = [equation.terms["diffusion"], *(family.size_term for family in equation.families)]
     if equation.m and not any("u" in term.reads for term in loadings):
         calm = trials._replace(noisy=False)
-        rival = _best_peak(calm, found[0])
-        found += [rival] if rival and _has_valley(calm, found[0].mean, rival.mean) else []
-    return [_inside(equation, start) for start in found]
+        rival = _best_peak(calm, best)
+        if rival and _has_valley(calm, best.mean, rival.mean):
+            rivals = (_inside(equation, rival),)
+    return Starts(
+        _inside(equation, best), rivals, () if best is near else (_inside(equation, near),)
+    )
 
 
 class _Trials(NamedTuple):

@@ -1,15 +1,18 @@
 """The formulation of an `FBSDE`, which adds nothing to its equation."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from fbsde_keras.errors import Array
 from fbsde_keras.estimate.audit import Audit
 from fbsde_keras.estimate.estimator import Estimator, Goal
 from fbsde_keras.estimate.sampling import ValueSampler
-from fbsde_keras.formulation.first_control import Constant
+from fbsde_keras.formulation.first_control import Constant, Starts
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.networks.functions import Functions
+from fbsde_keras.networks.guide import Regulators
 from fbsde_keras.networks.policy import Policy
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.state import Point
@@ -59,9 +62,13 @@ class Formulation:
         """Whether errors in Y, Z and R can bias the estimate, and so must be measured."""
         return bool(self.equation.reads)
 
-    def first_controls(self, timeline: Timeline, seed: int) -> list[Constant]:
-        """Where training may start, the likeliest first."""
-        return [Constant(np.zeros(0), np.zeros(0))]
+    def first_controls(self, timeline: Timeline, seed: int) -> Starts:
+        """Where training may start."""
+        return Starts(Constant(np.zeros(0), np.zeros(0)))
+
+    def regulators(self, starts: Sequence[Array]) -> tuple[Regulators, int] | None:
+        """Feedback for training to start from, where it is needed; and the best of the starts."""
+        return None
 
     def training_starts(self, policy: Policy, scheme: Scheme) -> Tensor:
         """Where training paths start, [B, d]; or None for x0 or its box."""

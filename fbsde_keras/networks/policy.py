@@ -16,6 +16,7 @@ from fbsde_keras.networks.envelope import Envelope, Tails
 from fbsde_keras.networks.extremes import Race, SoftExtremes
 from fbsde_keras.networks.fade import Fade
 from fbsde_keras.networks.functions import Functions, Wanted
+from fbsde_keras.networks.guide import Guide, Regulators
 from fbsde_keras.networks.push import best_push, is_pushed
 from fbsde_keras.networks.returns import log_index
 from fbsde_keras.networks.scales import Scales, width_divisor
@@ -45,6 +46,7 @@ class Design(NamedTuple):
         faded: Whether Z's own outputs are scaled by a `Fade`.
         tails: With these, the blocks have an envelope, and read x and g through asinh.
         blurred: Whether they read payoffs through a `Blur`.
+        regulators: With these, u and Y are their `Guide`'s plus the blocks'.
     """
 
     width: int
@@ -54,6 +56,7 @@ class Design(NamedTuple):
     faded: bool = False
     tails: Tails | None = None
     blurred: bool = False
+    regulators: Regulators | None = None
 
 
 class Features(NamedTuple):
@@ -70,6 +73,7 @@ class Features(NamedTuple):
         extreme_slopes: The gradients of the soft maximum and minimum, if any; each [B, d].
         envelope: Y's local size over that at the start, [B, n]; None without rare events.
         outlook: What the events still hold, if there are any.
+        u: A `Guide`'s, if there is one. Its Y then takes the place of g.
     """
 
     inputs: Tensor
@@ -81,6 +85,7 @@ class Features(NamedTuple):
     extreme_slopes: list[Tensor]
     envelope: Tensor = None
     outlook: Outlook | None = None
+    u: Tensor = None
 
 
 class Policy(Functions):
@@ -96,6 +101,8 @@ class Policy(Functions):
         self.clock = Clock(timeline) if design.clocked else None
         self.fade = Fade(equation, scales) if design.faded else None
         self.blur = Blur(equation) if design.blurred else None
+        self._regulators = design.regulators
+        self.guide = Guide(equation, design.regulators) if design.regulators else None
         self.calendar = calendar = Calendar(equation, self.blur) if equation.contract else None
         self.extremes: SoftExtremes | None = None
         if design.extremes:
@@ -111,6 +118,7 @@ class Policy(Functions):
         self.by_returns = self._indexed and equation.problem.sizes.k > 0
         self._summaries = 2 + rows.n * (1 + self._indexed + self.by_returns)
         self._summaries += sum(each.inputs for each in (self.extremes, calendar) if each)
+        self._summaries += equation.controls * bool(self.guide)
         self._inputs = self._summaries + d + CLOCK_INPUTS * design.clocked
         self._skip = 2 if rows.separable else self._summaries + d * (d <= WIDEST_SKIP)
         self._add_block("y", rows.n, rows.n * (1 + (calendar.gates if calendar else 0)))
@@ -125,7 +133,8 @@ class Policy(Functions):
     @property
     def design(self) -> Design:
         extremes, clocked, faded = (v is not None for v in (self.extremes, self.clock, self.fade))
-        return Design(self.width, self.knots, extremes, clocked, faded, self.tails, bool(self.blur))
+        guesses = self.tails, bool(self.blur), self._regulators
+        return Design(self.width, self.knots, extremes, clocked, faded, *guesses)
 
     @property
     def scales(self) -> Scales:
@@ -159,6 +168,7 @@ class Policy(Functions):
         clock = {"clock": self.clock.table} if self.clock else {}
         fade = {"fade": self.fade.usual} if self.fade else {}
         fade |= {"blur": self.blur.strength} if self.blur else {}
+        fade |= {"guide": self.guide.table} if self.guide else {}
         fixed = enumerate(self._envelope.weights + self.r_units if self._envelope else ())
         tails = {f"tails/{index}": weight for index, weight in fixed}
         return {"scales": self.units, "y0": self.start, **kernels, **clock, **fade, **tails}
@@ -285,7 +295,11 @@ class Policy(Functions):
     def _features(self, t: Tensor, x: Tensor, groups: int | None, scales: Scales) -> Features:
         equation = self.equation
         left, patterns = self._time_left(t, groups)
+        payoff: Callable[[Tensor], Tensor]
         payoff = (self.blur.over(equation.end.tensor - t, t, x) if self.blur else equation).final
+        u = feedback = None
+        if self.guide:
+            u, feedback, payoff = self.guide.read(per_group(t, groups), x)
         g, centred, outlook, true_left = finite(payoff(x)), x - scales.x_mean, None, left
         if self.calendar:
             period = to_each_path(self.calendar.period(per_group(t, groups))[:, None], t.shape[0])
@@ -312,6 +326,7 @@ class Policy(Functions):
             extremes, extreme_slopes = self.extremes.read(x, left, scales)
             parts += extremes
         parts += outlook.inputs if outlook else []
+        parts += [scaled(feedback, scales.u_std, equation.controls)] if self.guide else []
         unit = scales.x_std / self.extremes.damping if self.extremes else scales.x_std
         parts.append(scaled(centred, unit, equation.d))
         place = (1 - per_group(left, groups)) * (self.knots - 1)
@@ -324,7 +339,7 @@ class Policy(Functions):
             )
             envelope = self._envelope.at(inputs[1], learned)
         return Features(
-            inputs[0], inputs[1], shares, true_left, g, payoff, extreme_slopes, envelope, outlook
+            inputs[0], inputs[1], shares, true_left, g, payoff, extreme_slopes, envelope, outlook, u
         )
 
     def _free_value(self, features: Features, scales: Scales) -> Tensor:
@@ -347,6 +362,12 @@ class Policy(Functions):
             near_g = 2 * tf.tanh(tf.math.divide_no_nan(features.g - scales.g_mean, 2 * size))
             return features.g + size * (
                 tf.sqrt(features.left) * shift + features.left * factor * near_g
+            )
+        if self.guide:
+            return (
+                features.g
+                + features.left * scales.level
+                + tf.sqrt(features.left) * shift * scales.y_std
             )
         swing = factor * tf.minimum(scales.y_std / scales.g_std, 1) * (features.g - scales.g_mean)
         blend = features.g + features.left * (scales.level + swing - features.g)
@@ -393,7 +414,7 @@ class Policy(Functions):
             u = equation.bounded(free)
             return u, lambda slope: tf.where(slope * (free - u) < 0, tf.zeros_like(slope), slope)
 
-        return bounded(scales.u_mean + scales.u_std * raw)
+        return bounded((features.u if self.guide else scales.u_mean) + scales.u_std * raw)
 
 
 def per_group(values: Tensor, groups: int | None) -> Tensor:

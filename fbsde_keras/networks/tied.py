@@ -17,6 +17,7 @@ from fbsde_keras.simulate.euler import SecondOrder
 from fbsde_keras.simulate.rollout import Choice
 
 CRASH_WEIGHT = 3  # Of a vector mark's component, beside one of W's. It leaves Z less noise.
+GUIDED_GAIN = 0.1  # A `Guide` has the slope nearly right, and the blocks add only a correction.
 MOST_BY_COMPONENT = 64  # Up to this many, Y gets a curvature along each component of X.
 
 
@@ -79,7 +80,8 @@ class TiedPolicy(Policy):
             return own, iter(parts[len(like) :])
 
         def slope(factors: Iterator[Tensor]) -> Tensor:
-            return sum(rows.across(next(factors)) * guess for guess in guesses)
+            learned = sum(rows.across(next(factors)) * guess for guess in guesses)
+            return guesses[0] + GUIDED_GAIN * learned if self.guide else learned
 
         z, r, exposure = rest.z, [], tf.square(volatility)
         weights: dict[str, Tensor] = {}

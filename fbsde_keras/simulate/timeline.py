@@ -94,7 +94,15 @@ class Timeline:
         times = np.union1d(self.times, (dates - np.outer(lefts, periods)).clip(0))
         left = np.clip((dates - times[:, None]) / periods, 0, 1)
         added = (1 - left**CROWD_POWER).sum(1) * min(CROWD, MOST_CROWD / len(dates))
-        cells = np.searchsorted(self.times, times[:-1], "right") - 1
+        return self.quickened(times, added)
+
+    def quickened(self, mesh: Array, added: Array) -> "Timeline":
+        """With so much more business time by each time of a mesh."""
+        times = np.union1d(self.times, mesh)
+        added, cells = (
+            np.interp(times, mesh, added),
+            np.searchsorted(self.times, times[:-1], "right") - 1,
+        )
         patterns = (
             np.zeros((len(self.times), 2 * PATTERNS)) if self.patterns is None else self.patterns
         )

@@ -16,7 +16,7 @@ from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.estimate.tables import distortion, quadrature_error, sampling_error
 from fbsde_keras.formulation.objective import Scorer
 from fbsde_keras.formulation.plain import Review
-from fbsde_keras.problem.bellman import Bellman
+from fbsde_keras.problem.bellman import Bellman, steep_dates
 from fbsde_keras.problem.schedule import EXERCISE
 from fbsde_keras.runtime import finite
 from fbsde_keras.serving.endpoints import Endpoints
@@ -42,6 +42,7 @@ HOPELESS_GAP = 1.5  # A wider one calls for more training, whatever its own bar.
 FINE_ENOUGH = 128  # Steps for a gap between dates of exercise. Their bias enters it squared.
 GRID_VARIANCE = 1.5  # A variance that falls this much on twice the steps calls for a finer grid.
 POLICY_AIM = 0.75  # Of what u's error may be. Training goes on towards it while that helps.
+POLICY_AIM_AT_STEPS = 0.5  # Beside a step in the value, `u_error` can be a fifth too small.
 FEWEST_SURFACE_PATHS = 2**15  # About a thousand for each unit that the fit over a box weighs.
 FEWEST_IN_WIDE_BOX = 2**17  # There, more of those units stand out from the noise.
 
@@ -102,11 +103,12 @@ class Assessor:
         means, variances = y0.ladder.means, y0.ladder.variances
         # Bias far below what the budget of paths can resolve is not worth training away.
         resolved = np.maximum(y0.tolerance, Z95 * np.sqrt(variances[VALUE] / y0.most_paths))
-        # A gap is a bound, and no guess, so it may take a larger share than a bias.
-        learned = y0.bias + y0.gap.width / 2 * (SMALL_BIAS / TOLERABLE_BIAS)
+        # A gap or a loss is a bound, and no guess, so it may take a larger share than a bias.
+        learned = y0.bias + (y0.gap.width / 2 + y0.loss) * (SMALL_BIAS / TOLERABLE_BIAS)
         noise_room = y0.tolerance - np.minimum(y0.gap.width / 2, TOLERABLE_BIAS * y0.tolerance)
         bias = np.divide(learned, resolved, out=0 * resolved, where=resolved > 0).max()
-        aimed = (assessment.review.u_error or 0) / (POLICY_AIM * self.settings.rtol**0.5)
+        aim = POLICY_AIM_AT_STEPS if len(steep_dates(equation)) else POLICY_AIM
+        aimed = (assessment.review.u_error or 0) / (aim * self.settings.rtol**0.5)
         bias = np.fmax(bias, SMALL_BIAS * aimed)
         # The bias of the training grid, from the first-order bias that the ladder shows.
         gap = np.abs(means[MIDDLE] - means[FINE]) * 4 * y0.ladder.base / self.model.steps
@@ -173,7 +175,7 @@ class Assessor:
         )
         objective = self._estimator(scorer, scorer.batch, SCORE, base, spread)
         rounding = 8 * np.finfo(model.dtype).eps + model.timeline.rounding
-        objective.floor, objective.bias = (
+        objective.floor, objective.loss = (
             rounding * np.abs(objective.estimate.value),
             np.array([loss]),
         )

@@ -34,6 +34,7 @@ class Network(NamedTuple):
     faded: bool = False
     tails: bool = False
     blurred: bool = False
+    guided: bool = False
 
 
 class Result(NamedTuple):

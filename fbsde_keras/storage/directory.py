@@ -106,6 +106,7 @@ def _checkpoint_of(run: Run) -> Checkpoint:
             run.survey.faded,
             bool(run.survey.tails),
             run.survey.blurred,
+            bool(run.survey.regulators),
         ),
         {name: variable.numpy() for name, variable in run.variables.items()},
     )

@@ -85,6 +85,7 @@ def resume(
     # Weights for components that don't interact are no start where that can't be proved.
     sound = survey.formulation.equation.rows.separable or not stored.network.separable
     sound &= stored.network.tails == bool(survey.tails)  # Nor are those that missed rare events.
+    sound &= stored.network.guided == bool(survey.regulators)
     if goes_on(stored, settings):
         if any(family.law.diffused or family.law.copies > 1 for family in equation.families):
             frozen = None  # Such a table moves with rtol, and R's basis with it, a little.
@@ -111,14 +112,15 @@ def resume(
 
 def _as_stored(survey: Survey, network: Network, settings: Settings) -> Survey:
     """The survey, with the stored run's choices in place of this release's."""
-    survey = survey if network.tails else survey.plain or survey
+    thorough = network.tails or network.guided
+    survey = survey if thorough else survey.plain or survey
     formulation, equation = survey.formulation, survey.formulation.equation
     if network.separable != equation.rows.separable:
         if not has_diagonal_shapes(equation.problem):
             raise DifferentProblem("sizes")
         structure = equation.structure._replace(separable=network.separable)
         formulation = type(formulation)(type(equation)(equation.problem, structure))
-        survey = survey_of(formulation, settings.seed, settings.steps, network.tails)
+        survey = survey_of(formulation, settings.seed, settings.steps, thorough)
     return dataclasses.replace(
         survey,
         extremes=network.extremes,

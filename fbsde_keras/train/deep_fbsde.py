@@ -49,6 +49,7 @@ class DeepFBSDE(keras.Model):
         dtype: "float32" or "float64".
         rare_events: Whether the tied layout looks for rare events, as `solve` does. If it finds
             any, paths are drawn to meet them, and the mismatch is weighted to make up for that.
+            It also gives a stiff control its first feedback.
     """
 
     def __init__(
@@ -86,7 +87,8 @@ class DeepFBSDE(keras.Model):
         self._seed = Data(seed, np.int64)
         self._batch_sizes: dict[str, int] = {}
         faded, blurred = (wanted and layout == "tied" for wanted in (survey.faded, survey.blurred))
-        design = Design(width, knots, survey.extremes, survey.clocked, faded, survey.tails, blurred)
+        guesses = survey.tails, blurred, survey.regulators
+        design = Design(width, knots, survey.extremes, survey.clocked, faded, *guesses)
         parts = (self.equation, survey.scales, survey.timeline, design, seed)
         self.policy: Policy = (
             TiedPolicy(*parts) if layout == "tied" else ArticlePolicy(*parts, steps=steps)
@@ -280,7 +282,7 @@ class DeepFBSDE(keras.Model):
             "knots": policy.knots,
             "seed": self.seed,
             "dtype": self.dtype,
-            "rare_events": bool(policy.tails),
+            "rare_events": bool(policy.tails or policy.guide),
         }
 
     @classmethod

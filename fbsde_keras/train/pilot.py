@@ -9,8 +9,9 @@ from scipy import interpolate
 
 from fbsde_keras import runtime
 from fbsde_keras.errors import Array, DivergenceError
-from fbsde_keras.formulation.first_control import Constant
+from fbsde_keras.formulation.first_control import Constant, Starts
 from fbsde_keras.formulation.plain import Formulation
+from fbsde_keras.networks.guide import Regulators
 from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.state import Point
@@ -30,6 +31,7 @@ MOST_NUMBERS = 2**22  # Over all its steps and paths.
 CHAIN = 3  # Passes, each of which carries Y one link along components that feed each other.
 STEEP = 4  # `stable_steps` from which Y compounds by more than a factor e over the horizon.
 LEAST_LEFT = 0.01  # Of X's spread, once resets' mean is taken out. A counter leaves only rounding.
+GUIDED_REACH = 0.3  # Of u's size: about the most that a linear feedback is expected to miss.
 MOST_PICARD_STEPS = 50  # Enough for a growth of e^15.
 
 
@@ -37,7 +39,7 @@ class Pilot(NamedTuple):
     """The scales that it found, the states that it visited, and `stable_steps`.
 
     `track` gives X on one of its paths, [times, d], at any times. `rates` are each source's
-    mean rate on its `grid`. `rivals` are other controls that training could start from.
+    mean rate on its `grid`. `starts` are the controls that training could start from.
     """
 
     scales: Scales
@@ -46,7 +48,7 @@ class Pilot(NamedTuple):
     track: Callable[[Array], Array]
     grid: Grid
     rates: Array
-    rivals: tuple[Constant, ...] = ()
+    starts: Starts | None = None
 
 
 def stable_steps(equation: Equation, timeline: Timeline) -> int:
@@ -81,17 +83,17 @@ def pilot(
     stable = stable_steps(equation, timeline)
     first = min(FINEST, max(timeline.steps_for(min(steps or COARSEST, COARSEST)), stable))
     with np.errstate(all="ignore"):
-        control, *rivals = [start] if start else formulation.first_controls(timeline, seed)
+        starts = Starts(start) if start else formulation.first_controls(timeline, seed)
         counts = sorted({timeline.grid(count).steps for count in (first, max(first, 32), FINEST)})
         for count in counts:
             try:
-                found = _pilot(equation, timeline, count, seed, control, stable)
+                found = _pilot(equation, timeline, count, seed, starts.best, stable)
             except jumps.RateError:
                 if count == counts[-1]:
                     raise
                 continue
             if found is not None:
-                return found._replace(rivals=tuple(rivals))
+                return found._replace(starts=starts)
     payoffs = "a payoff" if equation.contract else "the terminal value"
     raise DivergenceError(
         f"X, the driver or {payoffs} is not finite on simulated paths, even with {counts[-1]} "
@@ -235,6 +237,27 @@ def _scales(
         u_std=control[1],
         first_step=1.0,
         **dated,
+    )
+
+
+def guided_scales(equation: Equation, scales: Scales, regulators: Regulators) -> Scales:
+    """The units of what a `Guide` leaves for the blocks to learn."""
+    regulator = regulators.peaks[0]
+    shares, bend = np.diff(regulators.times) / equation.horizon, regulator.bend[0]
+    size = np.sqrt(shares @ np.square(regulator.u[:-1]))
+    y_std = np.fmin(GUIDED_REACH * regulator.y_units, scales.y_std)
+    y_std = np.where(y_std > 0, y_std, scales.y_std)
+    slope = np.diagonal(bend)[None] if equation.rows.separable else bend
+    return scales._replace(
+        g_mean=shares @ regulator.y[:-1],
+        g_std=np.maximum(unit_of(regulator.y), np.abs(bend) @ scales.x_std),
+        slope=slope,
+        index_std=unit_of(np.linalg.norm(slope * scales.x_std, axis=1)[None]),
+        y0=regulator.y[0],
+        level=0 * scales.level,
+        y_std=y_std,
+        spread=np.minimum(scales.spread, y_std),
+        u_std=GUIDED_REACH * np.where(size > 0, size, scales.u_std),
     )
 
 

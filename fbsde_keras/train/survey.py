@@ -5,13 +5,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from fbsde_keras import runtime
 from fbsde_keras.formulation.control import AdjointFormulation, BellmanFormulation
-from fbsde_keras.formulation.first_control import Constant
+from fbsde_keras.formulation.first_control import Constant, Starts
 from fbsde_keras.formulation.plain import Formulation
 from fbsde_keras.networks.blur import needs_blur
 from fbsde_keras.networks.envelope import Tails
 from fbsde_keras.networks.extremes import follows_extremes
+from fbsde_keras.networks.guide import Regulators
 from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.adjoint import Adjoint
 from fbsde_keras.problem.bellman import Bellman, steep_dates
@@ -25,8 +28,12 @@ from fbsde_keras.problem.structure import follows_time, prove_structure
 from fbsde_keras.problem.trials import try_coefficients
 from fbsde_keras.simulate.scan import scan
 from fbsde_keras.simulate.timeline import Timeline
-from fbsde_keras.train.pilot import pilot
+from fbsde_keras.train.pilot import guided_scales, pilot
 from fbsde_keras.train.tails import find_tails
+
+# A feedback undoes at most so many deviations in a horizon of business time. The coarsest grid of
+# an estimate has 16 steps to that, so none of them undoes more than half of one.
+UNDONE_PER_HORIZON = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +45,8 @@ class Survey:
         extremes, clocked, faded, blurred: As in `Design`.
         rivals: Other controls that training could start from.
         tails: The problem's rare events, if they were looked for and found.
-        plain: Then also the survey without them.
+        regulators: A control's first feedback, likewise.
+        plain: With either, also the survey without it.
     """
 
     formulation: Formulation
@@ -51,6 +59,7 @@ class Survey:
     blurred: bool
     rivals: tuple[Constant, ...] = ()
     tails: Tails | None = None
+    regulators: Regulators | None = None
     plain: "Survey | None" = None
 
 
@@ -110,7 +119,8 @@ def survey_of(
 ) -> Survey:
     """Runs the pilot, and follows the coefficients through time at the states that it visits.
 
-    `tails` says whether to look for rare events too. `start` replaces the search for a control.
+    `tails` says whether to look for rare events and stiffness too. `start` replaces the search for
+    a control.
     """
     equation = formulation.equation
     timeline = _dated(Timeline.uniform(equation.horizon, equation.dtype), equation)
@@ -125,10 +135,13 @@ def survey_of(
         if uneven:
             found = pilot(formulation, timeline, seed, steps, start)
         equation = equation.checked_on(found.states)
+        assert found.starts is not None
         stable, extremes = found.stable_steps, follows_extremes(equation)
         formulation = type(formulation)(equation)
         design = extremes, uneven, bool(equation.boundaries), needs_blur(equation)
-        plain = Survey(formulation, timeline, found.scales, stable, *design, found.rivals)
+        plain = Survey(formulation, timeline, found.scales, stable, *design, found.starts.rivals)
+        if tails and not start and (guided := _regulated(plain, found.starts, seed, steps)):
+            return guided
         rare = find_tails(formulation, timeline, found, seed) if tails else None
     if rare is None:
         return plain
@@ -136,3 +149,26 @@ def survey_of(
     # An envelope is measured from the plain payoff.
     changes: dict[str, Any] = {"scales": rare.scales, "tails": rare.tails, "blurred": False}
     return dataclasses.replace(plain, formulation=formulation, plain=plain, **changes)
+
+
+def _regulated(plain: Survey, starts: Starts, seed: int, steps: int | None) -> Survey | None:
+    """With a `Guide`, if the problem needs one, and steps as short as its feedback needs."""
+    formulation, every = plain.formulation, [starts.best, *starts.rivals, *starts.lower]
+    with np.errstate(all="ignore"):
+        if (found := formulation.regulators([each.mean for each in every])) is None:
+            return None
+    (regulators, best), scales = found, plain.scales
+    if best:
+        scales = pilot(formulation, plain.timeline, seed, steps, every[best]).scales
+    rates = np.max([peak.rates for peak in regulators.peaks], 0)
+    undone = np.append(0, np.cumsum(rates * np.diff(regulators.times)))
+    return dataclasses.replace(
+        plain,
+        timeline=plain.timeline.quickened(regulators.times, undone / UNDONE_PER_HORIZON),
+        scales=guided_scales(formulation.equation, scales, regulators),
+        stable_steps=max(plain.stable_steps, int(undone[-1])),
+        clocked=True,
+        rivals=(),
+        regulators=regulators,
+        plain=plain,
+    )
