@@ -54,13 +54,14 @@ def common_crash(d: int = 100) -> fk.FBSDE:
     return known(problem, lambda: None)
 
 
-def netting_set() -> fk.FBSDE:
-    """Twenty trades on five correlated assets, with both defaults and funding costs."""
+def netting_set(count: int = 20, dates: int = 1) -> fk.FBSDE:
+    """Trades on five correlated assets, with both defaults and funding costs; on so many dates."""
     random, kinds = np.random.default_rng(0), ("call", "put", "forward")
     trades = [
         (kinds[i % 3], i % 5, random.uniform(85, 115), (-1) ** i * random.uniform(0.5, 2))
-        for i in range(20)
+        for i in range(count)
     ]
+    trades = [(*trade, 1 - i % dates / dates) for i, trade in enumerate(trades)]
     return problems.xva(
         trades,
         spots=[100] * 5,

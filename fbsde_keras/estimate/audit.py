@@ -39,19 +39,24 @@ class Audit(NamedTuple):
     tilt: float
 
 
-def audit(sampler: ValueSampler, ladder: Ladder, mapper: Mapper, harmless: Array) -> Audit:
+def audit(
+    sampler: ValueSampler, ladder: Ladder, mapper: Mapper, harmless: Array, x: Array | None = None
+) -> Audit:
     """Measures the errors, then feeds errors of that size to the effective driver.
 
-    A bias below `harmless` [n] is not worth a closer look.
+    A bias below `harmless` [n] is not worth a closer look. The ladder's paths start at `x`,
+    or else at x0.
     """
+    start = sampler.equation.x0 if x is None else x
     closer = 4 if 16 * ladder.base <= MOST_FED_STEPS else 2  # Than the ladder's finest grid.
     half, finest = (ladder.grids[0].split(parts) for parts in (2, 4 * closer))
-    y_error, clear = _value_error(sampler, ladder, mapper)
+    y_error, clear = _value_error(sampler, ladder, mapper, x)
+    y_error = np.where(sampler.equation.known, 0, y_error)
 
     def from_variances(coarse: Array, fine: Array, ratio: int) -> Audit:
         """On two grids. What a finer grid won't remove is Z's and R's."""
         residual = np.sqrt(np.clip((ratio * fine - coarse) / (ratio - 1), fine / 3, fine))
-        shaken = sampler(AUDIT, half, errors=(y_error, residual))
+        shaken = sampler(AUDIT, half, x, errors=(y_error, residual))
         martingale = np.sqrt(shaken.variation.mean(0) + residual**2)
         bias = SAFETY * np.abs(shaken.curvature.mean(1)).sum(0)
         return Audit(y_error, clear, residual, martingale, bias, float(shaken.tilt.mean()))
@@ -62,11 +67,11 @@ def audit(sampler: ValueSampler, ladder: Ladder, mapper: Mapper, harmless: Array
     if doubtful.any() and (middle > GRID_NOISE * fine).any():
         # The grid's own noise hides how good Z and R are, and looking closer is cheap.
         firsts = range(AUDIT, AUDIT + ladder.paths, sampler.batch)
-        values = mapper(lambda first: sampler(first, finest, sampler.equation.x0).value, firsts)
+        values = mapper(lambda first: sampler(first, finest, start).value, firsts)
         found = from_variances(fine, np.concatenate(list(values)).var(0), closer)
     if sampler.policy.tails:
         # A few paths with large weights make up the variance, and say little about the functions.
-        batch = sampler(AUDIT, finest, sampler.equation.x0)
+        batch = sampler(AUDIT, finest, start)
         errors = np.abs(batch.value - np.median(batch.value, 0))
         sizes = np.sqrt(batch.variation + errors**2)
         found = found._replace(residual=errors.mean(0), martingale=sizes.mean(0))
@@ -75,13 +80,15 @@ def audit(sampler: ValueSampler, ladder: Ladder, mapper: Mapper, harmless: Array
     return found
 
 
-def _value_error(sampler: ValueSampler, ladder: Ladder, mapper: Mapper) -> tuple[Array, Array]:
+def _value_error(
+    sampler: ValueSampler, ladder: Ladder, mapper: Mapper, start: Array | None
+) -> tuple[Array, Array]:
     """Two continuations from a state share the value block's error there, and no more."""
     policy, batch, grid = sampler.policy, sampler.batch, ladder.grids[0].split(4)
 
     def products(index: int) -> Array:
         stop, first = grid.steps * (1 + 2 * (index % 2)) // 4, AUDIT + (1 + 3 * index) * batch
-        reached = sampler(first, grid, span=(0, stop))
+        reached = sampler(first, grid, start, (0, stop))
         x = reached.x
         state = [tf.constant(v, policy.dtype) for v in (np.full((batch, 1), grid.nodes[stop]), x)]
         a, b = (sampler(first + k * batch, grid, x, (stop, grid.steps)) for k in (1, 2))

@@ -87,9 +87,9 @@ class _Outer:
 class Dual:
     """Measures the `Gap` on one grid."""
 
-    def __init__(self, sampler: ValueSampler, grid: Grid) -> None:
+    def __init__(self, sampler: ValueSampler, grid: Grid, x0: Array) -> None:
         assert sampler.equation.contract is not None
-        self.sampler, self.grid, self.x0 = sampler, grid, sampler.equation.x0
+        self.sampler, self.grid, self.x0 = sampler, grid, x0
         self._contract = contract = sampler.equation.contract
         schedule, nodes = contract.schedule, np.arange(grid.steps + 1)
         if not schedule.is_american:

@@ -1,7 +1,7 @@
 """Samples one quantity, Y0 or an objective, until its error bar meets the tolerance."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ class Goal(NamedTuple):
     """The arguments of `solve` that an estimate answers to."""
 
     rtol: float
-    atol: float
+    atol: Any  # One number, or one for each component.
     max_paths: int | None
 
 

@@ -50,6 +50,7 @@ class Batch(NamedTuple):
         tilt: The integral of the squared drift given to W, [B].
         variation: The sum of the squared steps of Z's and R's martingale, carried to the start.
         likelihood: The path's weight under importance sampling, [B, 1].
+        log_odds: The logarithm of the further weight that makes up for a `pace`, [B, 1].
         stop: With events, a `Stop`.
     """
 
@@ -60,6 +61,7 @@ class Batch(NamedTuple):
     tilt: Array
     variation: Array
     likelihood: Array
+    log_odds: Array
     stop: Any
 
     @property
@@ -77,6 +79,18 @@ def batch_size(breadth: int) -> int:
     # A megabyte for a core's cache. A path also holds about 100 hidden units.
     floats = 2**24 if runtime.on_gpu() else 2**18
     return int(np.clip(2 ** round(np.log2(floats / (breadth + 100))), 32, 2**17))
+
+
+def reweighted(values: Array, weights: Array) -> Array:
+    """Samples with the mean of weights [B, 1] times values, where the weights have mean 1.
+
+    Only the distance from a usual value need carry the weights' noise. Each half of the batch takes
+    that from the other, which leaves no bias.
+    """
+    halves = zip(np.split(values, 2), np.split(weights, 2), strict=True)
+    means = [(own * half).sum(0) / own.sum() for half, own in halves]
+    usual = np.repeat(means[::-1], len(values) // 2, 0)
+    return usual + weights * (values - usual)
 
 
 class _Sums(NamedTuple):
@@ -154,31 +168,44 @@ class ValueSampler:
         errors: tuple[Array, Array] | None = None,
         ceiling: float = np.inf,
         settled: bool = False,
+        pace: Array | float = 1.0,
     ) -> tuple[Any, ...]:
         """For the steps in `span` from `x`, [d] or [B, d]; by default all, from x0 or its box.
 
-        `errors` asks for the curvature, as `Sensitivity.curvature` defines it, and `settled` is
-        as for `rollout`.
+        `errors` asks for the curvature, as `Sensitivity.curvature` defines it. `settled` says that
+        `x` is after the events of its time, as it always is later in a span. `pace` is as for
+        `Scheme`.
         """
-        equation = self.equation
+        equation, row = self.equation, 0
+        if (schedule := equation.problem.schedule) and (settled or (span and span[0])):
+            row = schedule.nothing
+        elif schedule:
+            row = schedule.row_of(grid.nodes[0])
         options = [
-            *map(np.int32, span or (0, grid.steps)),
-            *map(np.bool_, (x is None, errors is not None, settled)),
+            *map(np.int32, (*(span or (0, grid.steps)), row)),
+            *map(np.bool_, (x is None, errors is not None)),
         ]
         starts = (np.zeros((self.batch, equation.d)) + (0 if x is None else x)).astype(grid.dtype)
         sizes = np.array(np.zeros((2, equation.n)) if errors is None else errors, grid.dtype)
         tails = self.policy.tails
         shrinking = np.append(ceiling, tails.median if tails else []).astype(grid.dtype)
-        return np.array([self.seed, first_path]), starts, sizes, shrinking, *options, *grid.fed
+        arrays = starts, sizes, shrinking, np.full(equation.l, pace, grid.dtype)
+        return np.array([self.seed, first_path]), *arrays, *options, *grid.fed
 
     def _simulate(
-        self, numbers: Tensor, x: Tensor, errors: Tensor, shrinking: Tensor, *scalars: Tensor
+        self,
+        numbers: Tensor,
+        x: Tensor,
+        errors: Tensor,
+        shrinking: Tensor,
+        pace: Tensor,
+        *scalars: Tensor,
     ) -> tuple:
         equation, policy, rows = self.equation, self.policy, self.equation.rows
         contract = equation.contract
-        first, stop, from_start, wants_curvature, settled, *grid = scalars
+        first, stop, row, from_start, wants_curvature, *grid = scalars
         paths = numbers[1] + np.arange(self.batch)
-        scheme = Scheme(equation, numbers[0], paths, Steps(*grid), policy.proposal)
+        scheme = Scheme(equation, numbers[0], paths, Steps(*grid), policy.proposal, pace=pace)
         wanted = set("zru") | ({"y"} if self.reads_value else set())
         zero = tf.zeros([self.batch, rows.n], equation.dtype)
 
@@ -198,6 +225,8 @@ class ValueSampler:
             dt, is_first = step.moment.dt, step.moment.index == first
             y, driver = point.y, sensitivity.driver(point)
             martingale = scheme.backward(point, step.increments, zero, dt, second_order)
+            if equation.midpoint:
+                driver = equation.step_driver(point, step.x_after, martingale, dt)
             if self.shrinks:
                 size = likelihood * policy.envelope(step.moment.t, point.x)
                 kept = tf.minimum(shrinking[0] / (size + 1e-30), 1)
@@ -252,11 +281,11 @@ class ValueSampler:
             x0=x0,
             span=(first, stop),
             payoff=payoff,
-            settled=settled,
+            row=row,
         )
         sums = end.state
         correction = sums.correction + at_start(sums.weight, end.payoff - sums.predicted)
         last, x = end.passage, end.passage.x if end.passage else end.x
         stopped = Stop(last.arrival, x, last.running, end.after, sums.weight) if last else ()
-        sizes = sums.tilt, sums.variation, sums.likelihood
+        sizes = sums.tilt, sums.variation, sums.likelihood, scheme.log_odds(end.clocks)
         return Batch(sums.start, correction, sums.curvature, x, *sizes, stopped), end.fault

@@ -129,6 +129,8 @@ class Sensitivity:
             ):
                 scores = tf.math.divide_no_nan(jumps.basis, family.rate(point)[:, None])
                 factor += response(tf.reduce_sum(slope * scores[:, None, None], 3))
+        if self.equation.known.any():  # Their misses are noise alone, and tell the others nothing.
+            factor *= ~self.equation.known | np.eye(rows.n, dtype=bool)
         return factor
 
     def curvature(self, y_error: Tensor, residual: Tensor) -> list[Tensor]:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from fbsde_keras.compiled import Compiled
 from fbsde_keras.errors import Array
-from fbsde_keras.estimate.sampling import batch_size
+from fbsde_keras.estimate.sampling import batch_size, reweighted
 from fbsde_keras.networks.functions import Functions
 from fbsde_keras.problem.adjoint import Adjoint
 from fbsde_keras.problem.bellman import Bellman
@@ -37,14 +37,7 @@ class Scorer:
     def __call__(self, first_path: int, grid: Grid, constant: Array | None = None) -> Array:
         """A `constant` control takes the policy's place."""
         rewards, weights = self._samples(first_path, grid.fed, constant)
-        if self.policy.proposal is None:
-            return rewards
-        # Weights have mean 1, so only the distance from a usual reward need carry their noise.
-        # Each half of the batch takes that from the other, which leaves no bias.
-        halves = (np.split(each, 2) for each in (rewards, weights))
-        means = [np.average(half, 0, own) for half, own in zip(*halves, strict=True)]
-        usual = np.repeat(means[::-1], self.batch // 2, 0)
-        return usual + weights * (rewards - usual)
+        return rewards if self.policy.proposal is None else reweighted(rewards, weights)
 
     def _samples(self, first_path: int, steps: Steps, constant: Array | None) -> list[Array]:
         fixed = np.full(self.equation.controls, np.nan) if constant is None else constant

@@ -19,7 +19,10 @@ from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.simulate.euler import Scheme
 from fbsde_keras.simulate.grid import Grid
+from fbsde_keras.simulate.noise import SCATTER
 from fbsde_keras.simulate.timeline import Timeline
+
+PARAMETER_REACH = 0.1  # Of its size. `Region` answers for twice as far.
 
 
 class Review(NamedTuple):
@@ -71,8 +74,15 @@ class Formulation:
         return None
 
     def training_starts(self, policy: Policy, scheme: Scheme) -> Tensor:
-        """Where training paths start, [B, d]; or None for x0 or its box."""
-        return None
+        """Where training paths start, [B, d]; or None for x0 or its box.
+
+        A component that stands for a parameter is scattered, or the blocks would see no slope in it.
+        """
+        equation = self.equation
+        if not equation.parameters.any():
+            return None
+        scatter = (2 * scheme.noise.uniform(SCATTER, 0, equation.d) - 1) * equation.parameters
+        return scheme.start().x * (1 + PARAMETER_REACH * scatter)
 
     def extra_loss(self, policy: Policy, scheme: Scheme, point: Point) -> Tensor:
         """A term for training to descend, beside the terminal mismatch."""

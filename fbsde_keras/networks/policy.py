@@ -1,5 +1,6 @@
 """Y, Z, R and u as functions of time and state, made of Dense blocks."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ MOST_INDEXED = 8  # Up to this many components of Y, each gets g's mean gradient
 # Past this many of its ranges, a u that sets a rate grows only as a logarithm. A rate such as
 # exp(u) would overshoot within a step on far paths, and then run away.
 GENTLE_REACH = 1.5
+GUESS_ERROR = 0.1  # Of Y's own size: the unit in which the blocks correct a guess.
 Y0_GAIN = 5.0  # One weight must cover as much ground per iteration as a whole block.
 
 
@@ -103,6 +105,8 @@ class Policy(Functions):
         self.blur = Blur(equation) if design.blurred else None
         self._regulators = design.regulators
         self.guide = Guide(equation, design.regulators) if design.regulators else None
+        # The components of Y for which the blocks only correct a guess.
+        self.guessed = equation.guessed | bool(self.guide)
         self.calendar = calendar = Calendar(equation, self.blur) if equation.contract else None
         self.extremes: SoftExtremes | None = None
         if design.extremes:
@@ -262,6 +266,8 @@ class Policy(Functions):
             if "y" in wanted:
                 point = point._replace(y=self._value(x, features, scales, first_is_start))
             if exposures:
+                if equation.midpoint and moment.dt is not None:
+                    features = self._features(moment.t + moment.dt / 2, x, groups, scales)
                 point, weights, *_ = self._exposures(point, features, scales, groups)
         return Choice(equation.complete(point), weights)
 
@@ -298,6 +304,8 @@ class Policy(Functions):
         payoff: Callable[[Tensor], Tensor]
         payoff = (self.blur.over(equation.end.tensor - t, t, x) if self.blur else equation).final
         u = feedback = None
+        if equation.problem.guess:
+            payoff = functools.partial(_guess_at, equation, t)
         if self.guide:
             u, feedback, payoff = self.guide.read(per_group(t, groups), x)
         g, centred, outlook, true_left = finite(payoff(x)), x - scales.x_mean, None, left
@@ -357,17 +365,21 @@ class Policy(Functions):
         self, features: Features, scales: Scales, shift: Tensor, factor: Tensor
     ) -> Tensor:
         """g(x) at the horizon by construction. Towards t = 0, g and its kinks fade out."""
+        if self.guide:
+            added = features.left * scales.level + tf.sqrt(features.left) * shift * scales.y_std
+            return features.g + added
+        if not self.guessed.any():
+            return self._faded_g(features, scales, shift, factor)
+        unit = GUESS_ERROR * ~self.equation.known * scales.y_std
+        corrected = features.g + tf.sqrt(features.left) * shift * unit
+        return tf.where(self.guessed, corrected, self._faded_g(features, scales, shift, factor))
+
+    def _faded_g(self, features: Features, scales: Scales, shift: Tensor, factor: Tensor) -> Tensor:
         if self.tails:
             size = tf.stop_gradient(features.envelope) * scales.y_std
             near_g = 2 * tf.tanh(tf.math.divide_no_nan(features.g - scales.g_mean, 2 * size))
             return features.g + size * (
                 tf.sqrt(features.left) * shift + features.left * factor * near_g
-            )
-        if self.guide:
-            return (
-                features.g
-                + features.left * scales.level
-                + tf.sqrt(features.left) * shift * scales.y_std
             )
         swing = factor * tf.minimum(scales.y_std / scales.g_std, 1) * (features.g - scales.g_mean)
         blend = features.g + features.left * (scales.level + swing - features.g)
@@ -415,6 +427,11 @@ class Policy(Functions):
             return u, lambda slope: tf.where(slope * (free - u) < 0, tf.zeros_like(slope), slope)
 
         return bounded((features.u if self.guide else scales.u_mean) + scales.u_std * raw)
+
+
+def _guess_at(equation: Equation, t: Tensor, x: Tensor) -> Tensor:
+    """For the states at the times t, or for `Rows.copies` of them."""
+    return equation.first_guess(to_each_path(t, x.shape[0]), x)
 
 
 def per_group(values: Tensor, groups: int | None) -> Tensor:

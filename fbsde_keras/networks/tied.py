@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from fbsde_keras.errors import Array
 from fbsde_keras.networks.extremes import Race
-from fbsde_keras.networks.policy import Features, Policy
+from fbsde_keras.networks.policy import GUESS_ERROR, Features, Policy
 from fbsde_keras.networks.returns import log_index
 from fbsde_keras.networks.scales import Scales, width_divisor
 from fbsde_keras.problem.state import Point
-from fbsde_keras.runtime import Tensor
+from fbsde_keras.runtime import Tensor, finite, gradient
 from fbsde_keras.simulate.euler import SecondOrder
 from fbsde_keras.simulate.rollout import Choice
 
 CRASH_WEIGHT = 3  # Of a vector mark's component, beside one of W's. It leaves Z less noise.
-GUIDED_GAIN = 0.1  # A `Guide` has the slope nearly right, and the blocks add only a correction.
 MOST_BY_COMPONENT = 64  # Up to this many, Y gets a curvature along each component of X.
 
 
@@ -33,7 +33,8 @@ class TiedPolicy(Policy):
         super().__init__(*args)
         equation, n = self.equation, self.equation.n
         guesses = 2 + sum(each.slopes for each in (self.extremes, self.calendar) if each)
-        guesses += self.by_returns
+        self._borrows = self.guessed.any() and not self.guessed.all()
+        guesses += self.by_returns + self._borrows
         z_entries = equation.rows.stored * equation.m
         several = equation.m > 1 and not equation.rows.separable
         # In a race, Y's curvature along a component is about in proportion to its slope.
@@ -48,6 +49,22 @@ class TiedPolicy(Policy):
         units = enumerate(self.tails.r_units if self.tails else ())
         self.r_units = [self._weight(f"r_unit_{index}", unit, False) for index, unit in units]
 
+    def scale_noise(self, factors: Array) -> None:
+        """Adapts Z's own outputs to a sigma whose columns have grown by these factors, [m]."""
+        kernel, entries = self.blocks["z"].kernels[-1], self.equation.rows.stored * len(factors)
+        values = kernel.numpy()
+        values[..., :entries] *= np.resize(factors, entries)
+        kernel.assign(values)
+
+    def _slope_of_g(self, features: Features, x: Tensor) -> Tensor:
+        """A guess may be dear, so a lone one is differentiated once, and not for each row."""
+        equation = self.equation
+        if not (self._borrows and self.guessed.sum() == 1):
+            return equation.jacobian(features.payoff, x)
+        own = self.guessed.astype(self.dtype)
+        slope = finite(gradient(lambda v: features.payoff(v) * own, x))[:, None]
+        return tf.where(self.guessed[:, None], slope, equation.jacobian(equation.final, x))
+
     def _exposures(
         self, point: Point, features: Features, scales: Scales, groups: int | None
     ) -> Choice:
@@ -57,11 +74,17 @@ class TiedPolicy(Policy):
             tf.stop_gradient(features.envelope) if self.tails else tf.ones([1, 1], self.dtype)
         )
         volatility = scales.spread * equation.per_root_horizon.tensor * envelope
+        if equation.problem.guess:
+            volatility *= np.where(self.guessed, GUESS_ERROR, 1)
         u = None if point.u is None else tf.stop_gradient(point.u)
         rest = equation.complete(
             equation.at_rest(point.t, point.x, features.g, u)._replace(lead=point.lead)
         )
-        guesses = [equation.jacobian(features.payoff, point.x), scales.slope[None]]
+        guesses = [self._slope_of_g(features, point.x), scales.slope[None]]
+        if self._borrows:  # A component with no guess often moves with those that have one.
+            units = tf.math.divide_no_nan(self.guessed.astype(self.dtype), scales.spread)
+            common = tf.reduce_sum(guesses[0] * units[:, None], 1, keepdims=True)
+            guesses.append(common * scales.spread[:, None])
         guesses += [log_index(point.x, scales)[1]] if self.by_returns else []
         guesses += [each[:, None] * scales.spread[:, None] for each in features.extreme_slopes]
         guesses += features.outlook.slopes if features.outlook else []
@@ -81,7 +104,10 @@ class TiedPolicy(Policy):
 
         def slope(factors: Iterator[Tensor]) -> Tensor:
             learned = sum(rows.across(next(factors)) * guess for guess in guesses)
-            return guesses[0] + GUIDED_GAIN * learned if self.guide else learned
+            if not self.guessed.any():
+                return learned
+            guessed = rows.across(self.guessed.astype(self.dtype)[None])
+            return guessed * (guesses[0] + GUESS_ERROR * learned) + (1 - guessed) * learned
 
         z, r, exposure = rest.z, [], tf.square(volatility)
         weights: dict[str, Tensor] = {}

@@ -49,6 +49,8 @@ class Captured:
         terms: Each function that is not a jump family's, under its argument's name.
         bounds: A control problem's, [2, controls].
         schedule: The events, if there are any.
+        guess: A formula for Y. It is no part of what is solved, and only helps to solve it.
+        exact: Whether the user vouches for it.
     """
 
     dtype: str
@@ -59,6 +61,8 @@ class Captured:
     jumps: tuple[CapturedJumps, ...]
     bounds: Array
     schedule: Schedule | None = None
+    guess: Coefficient | None = None
+    exact: bool = False
 
     @property
     def coefficients(self) -> list[Coefficient]:
@@ -177,7 +181,12 @@ class _Capturing:
             return self._of_state(name, term, "tx" if self.controls else fields)
 
         schedule = capture_events(problem.events, horizon, of_event, d, self.n, dtype)
-        return Captured(dtype, horizon, self.box, sizes, terms, jumps, bounds, schedule)
+        found = Captured(dtype, horizon, self.box, sizes, terms, jumps, bounds, schedule)
+        if isinstance(problem, FBSDE) and problem.guess is not None:
+            expected = f"[B, n] = [B, {self.n}], as terminal does"
+            guess = self._of_state("guess", problem.guess, "tx").expecting(expected, (self.n,))
+            return dataclasses.replace(found, guess=guess, exact=problem.exact)
+        return found
 
     @property
     def sizes(self) -> Sizes:

@@ -32,6 +32,7 @@ class Coefficient:
         shape: The shape of its value, without the batch axis.
         batched: Whether its value has a batch axis.
         specs: The shapes of the inputs that the user's function asked for.
+        origin: The user's time at the solver's time 0.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Coefficient:
     shape: Shape = ()
     batched: bool = False
     specs: Specs = dataclasses.field(default_factory=dict)
+    origin: float = 0.0
 
     @functools.cached_property
     def reads(self) -> frozenset[str]:
@@ -54,6 +56,8 @@ class Coefficient:
 
         With a `spread`, its steps in x are blurred as `blur.blurred` does.
         """
+        if self.origin:
+            read = functools.partial(_shifted, read, self.origin)
         if spread and blur.has_steps(self.graph):
             value = blur.blurred(self.graph, read, batch, spread)
         else:
@@ -110,6 +114,10 @@ def capture(name: str, term: Term, arguments: Arguments, specs: Specs, dtype: st
         else:
             return _with_shape(Coefficient(name, graph, specs=asked), *found)
     raise ValueError(failures[0])
+
+
+def _shifted(read: Read, origin: float, name: str) -> Tensor:
+    return read(name) + origin if name == "t" else read(name)
 
 
 def mixes_paths(name: str) -> str:

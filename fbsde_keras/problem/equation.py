@@ -19,6 +19,7 @@ from fbsde_keras.problem.contract import Contract
 from fbsde_keras.problem.family import MOST_NODES, Family
 from fbsde_keras.problem.layout import Loading, Rows
 from fbsde_keras.problem.scalar_family import ScalarFamily
+from fbsde_keras.problem.schedule import EXIT, RESET
 from fbsde_keras.problem.state import Point, State, read_input
 from fbsde_keras.problem.structure import Structure
 from fbsde_keras.problem.vector_family import VectorFamily
@@ -99,6 +100,7 @@ class Equation:
     def data(self) -> list[Data]:
         """Every number in which a problem of the same form could differ."""
         graphs = [each for term in self.problem.coefficients for each in term.graph.data]
+        graphs += self.problem.guess.graph.data if self.problem.guess else []
         marks = [each for family in self.families for each in family.data]
         marks += [part for each in self._sources if self.integrates for part in each.rule]
         region = [self.corner, self.extent] * self.over_region
@@ -241,6 +243,65 @@ class Equation:
     def final(self, x: Tensor) -> Tensor:
         """g with the horizon's events, but for an `Exit`. It is the first guess at Y, [B, n]."""
         return self.contract.final(x, self.terminal) if self.contract else self.terminal(x)
+
+    @functools.cached_property
+    def guessed(self) -> Array:
+        """For which components of Y the problem has a guess, [n]."""
+        if not self.problem.guess:
+            return np.zeros(self.n, bool)
+        with tf.init_scope():
+            return np.any(self.evaluate(self.problem.guess, self.probes(16)) != 0, 0)
+
+    @property
+    def known(self) -> Array:
+        """For which that guess is exact, [n]."""
+        return self.guessed & self.problem.exact
+
+    @property
+    def midpoint(self) -> bool:
+        """Whether Y's step is centred: with the trapezoid rule for f, and Z and R at its middle.
+
+        A guess takes the noise out of the payoff. What is left would be mostly the lag of half a
+        step in Y, Z and R, which differs from grid to grid.
+        """
+        stops = self.contract is not None and self.contract.schedule.has(EXIT)
+        return bool(self.problem.guess) and not (stops or self.reads - {"y"} or self.forward_reads)
+
+    def step_driver(self, point: Point, x_after: Tensor, martingale: Tensor, dt: Tensor) -> Tensor:
+        """f over a step of a `midpoint` problem, in which Y has this martingale."""
+        first, lead = self.driver(point), None if point.lead is None else point.lead - dt
+        y = None if point.y is None else point.y + martingale - first * dt
+        return (first + self.driver(point._replace(x=x_after, y=y, lead=lead))) / 2
+
+    @functools.cached_property
+    def parameters(self) -> Array:
+        """The components that never move, and on which the problem depends smoothly, [d]."""
+        terms = [
+            *self.problem.coefficients,
+            *(self.problem.schedule.terms if self.contract else ()),
+        ]
+        found = np.isin(range(self.d), self.structure.still) & (self.x0 != 0)
+        found &= self.box.low == self.box.high
+        if not found.any() or any(term.graph.switches_on("x") for term in terms):
+            return np.zeros(self.d, bool)
+        with tf.init_scope():
+            probes = self.complete(self.probes(16))
+            x = np.where(found, self.x0 * np.resize([0.8, 1.2], (16, 1)), self.x0)
+            probes = probes._replace(x=tf.constant(x, self.dtype))
+            rates = [family.rate(probes) for family in self.families]
+            values = [self.mean_drift(probes), self.diffusion(probes).values, self.driver(probes)]
+            values += [self.final(probes.x), *(np.where(rate < 0, np.nan, rate) for rate in rates)]
+            for event in self.contract.events if self.contract else ():
+                if event.kind == RESET:
+                    found &= np.all(self.evaluate(event.value, probes) == probes.x, 0)
+        return found & all(np.isfinite(each).all() for each in values)
+
+    def first_guess(self, t: Tensor, x: Tensor) -> Tensor:
+        """At Y just after the events of t: the problem's own guess, and else `final`."""
+        if not self.problem.guess:
+            return self.final(x)
+        own = self.evaluate(self.problem.guess, Point(t, x))
+        return tf.where((t < self.end.tensor) & self.guessed, own, self.final(x))
 
     def with_gradients(self, term: Coefficient, point: Point) -> tuple[Tensor, Tensor]:
         """An event's function [B, k], and its x-gradients [B, k, d]; 0 where they are singular."""

@@ -113,6 +113,15 @@ class Schedule:
         before, after = tf.unstack(self.period(tf.stack([start, end])))
         return 2 * after + tf.cast(after == before, tf.int32)
 
+    def row_of(self, t: float) -> int:
+        """For a time that is exactly on a date if it is on one at all."""
+        return 2 * int(np.searchsorted(self.dates, t, "right") - 1) + int(t not in self.dates)
+
+    def snapped(self, t: Array) -> Array:
+        """Users' times, with those within rounding of a date moved onto it."""
+        nearest = self.dates[np.abs(t[..., None] - self.dates).argmin(-1)]
+        return np.where(np.abs(t - nearest) <= SAME_DATE / 2 * self.dates[-1], nearest, t)
+
     def locate(self, t: Tensor) -> tuple[Tensor, Tensor]:
         """Users' times, with those within rounding of a date moved onto it; and their rows."""
         rounding = SAME_DATE / 2 * self._dates.tensor[-1]

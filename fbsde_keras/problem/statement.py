@@ -106,6 +106,9 @@ class FBSDE(Problem):
         terminal: g, a function of x [B, d] giving [B, n], or [B] for n = 1.
         brownian_dim: m, where a diffusion that reads `s.z` leaves it open.
         events: `Payment`, `Reset`, `Exit` and `Exercise`. Those of one date happen in this order.
+        guess: A formula that is close to Y, as a function of `s.t` and `s.x`, [B, n]. The blocks
+            then learn only its error. Leave a component at zero to give no guess for it.
+        exact: Whether the guess is Y itself. Its components then add no noise to the others.
     """
 
     def __init__(
@@ -119,8 +122,13 @@ class FBSDE(Problem):
         terminal: Any = None,
         brownian_dim: Any = None,
         events: Any = None,
+        guess: Any = None,
+        exact: bool = False,
     ) -> None:
         super().__init__(x0, horizon, drift, diffusion, jumps, brownian_dim)
+        self.guess, self.exact = optional_term("guess", guess), bool(exact)
+        if exact and guess is None:
+            raise ValueError("exact=True says that the guess is Y itself, and there is no guess.")
         self.driver = optional_term("driver", driver)
         self.terminal = optional_term("terminal", terminal)
         self.events = checked_events(events, self.horizon)

@@ -42,6 +42,7 @@ class Structure(NamedTuple):
         lognormal: Whether `Equation.proportional` components take a log-normal step. This one is a
             choice, made for problems with far tails; those with a boundary always do, and
             those with events but no barrier.
+        still: The components that have no noise and no drift.
     """
 
     separable: bool
@@ -54,6 +55,7 @@ class Structure(NamedTuple):
     non_negative: bool
     linear: bool
     lognormal: bool = False
+    still: tuple[int, ...] = ()
 
 
 def prove_structure(problem: Captured) -> Structure:
@@ -83,6 +85,7 @@ def prove_structure(problem: Captured) -> Structure:
         _non_negative(problem),
         not forward_reads & set("yzr")
         and all(term is not None and is_affine(term.graph, LEARNED_INPUTS) for term in backward),
+        still=_still(problem),
     )
 
 
@@ -94,12 +97,12 @@ def follows_time(term: Coefficient, timers: tuple[int, ...]) -> bool:
 def has_diagonal_shapes(problem: Captured) -> bool:
     """Whether Y, W, u and each jump family have one component for each of X's.
 
-    Events and vector marks can tie any components together, and count as doing so.
+    Events, vector marks and a guess can tie any components together, and count as doing so.
     """
     d, n, _, controls, sources = problem.sizes
     loadings = [problem.terms["diffusion"], *(each.size for each in problem.jumps)]
     sized = n == d > 1 and controls in (0, d) and all(each.count == d for each in sources)
-    tied = problem.schedule or problem.sizes.k
+    tied = problem.schedule or problem.sizes.k or problem.guess
     return sized and not tied and all(len(term.shape) == 1 for term in loadings)
 
 
@@ -129,6 +132,15 @@ def _timers(problem: Captured) -> tuple[int, ...]:
         if (drifts[deterministic] <= SHARED).all():
             return tuple(np.flatnonzero(deterministic & (drifts == SHARED)).tolist())
         deterministic &= drifts <= SHARED
+
+
+def _still(problem: Captured) -> tuple[int, ...]:
+    terms = problem.terms["drift"], problem.terms["diffusion"], *(j.size for j in problem.jumps)
+    still = np.ones(problem.sizes.d, bool)
+    for term in terms:
+        if still.any():
+            still &= _by_component(problem, term, np.zeros_like(still)) == ZERO
+    return tuple(np.flatnonzero(still).tolist())
 
 
 def _by_component(problem: Captured, term: Coefficient, known: Array) -> Array:

@@ -1,19 +1,22 @@
 """Value adjustments of a netting set, as components of one FBSDE."""
 
-import collections
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 from keras import ops
-from scipy import integrate
+from scipy import integrate, stats
 
-from fbsde_keras.errors import Array, brief, finite_array, positive, vector, whole
+from fbsde_keras.errors import Array, finite_array, positive, vector
+from fbsde_keras.problem.events import SAME_DATE, Event, Payment, Reset
 from fbsde_keras.problem.statement import FBSDE, Jumps
+from fbsde_keras.problems.book import Options, Swaps, Trade, split_trades
 from fbsde_keras.problems.formulas import Merton
+from fbsde_keras.problems.market import Curve, Market, correlations
 from fbsde_keras.problems.reference import known
 
-Trade = tuple[str, int, float, float]
+CLEAN = np.array([1.0, 0, 0, 0])
 
 
 def xva(
@@ -22,102 +25,109 @@ def xva(
     vols: Any = 0.2,
     correlation: Any = 0.0,
     horizon: float = 1.0,
-    interest: float = 0.05,
+    interest: Any = 0.05,
     default_rate: Any = 0.02,
     own_default_rate: Any = 0.0,
     recovery: float = 0.4,
     own_recovery: float = 0.4,
-    borrowing_spread: float = 0.0,
-    lending_spread: float = 0.0,
+    borrowing_spread: Any = 0.0,
+    lending_spread: Any = 0.0,
+    rate_vol: float = 0.0,
+    rate_speed: float = 0.05,
+    jump_rate: float = 0.0,
+    jump_mean: float = -0.1,
+    jump_std: float = 0.15,
 ) -> FBSDE:
     """Y = (clean value, CVA, DVA, FVA), with close-out at the clean value on the first default.
 
-    X is the assets, then two indicators: the counterparty's default, and ours. The netting set
-    is worth clean - CVA + DVA - FVA.
+    The netting set is worth clean - CVA + DVA - FVA. X is the assets; the indicators of the
+    counterparty's default and of ours; the short rate's state, if that is random; and the next
+    floating coupon of each schedule of swaps. The problem ends with the last trade.
+
+    `vols`, `interest`, the default rates and the spreads may be step curves, as mappings
+    {time: value from then on}.
 
     Args:
-        trades: Tuples (kind, asset, strike, quantity), with the kind "call", "put" or "forward".
-            All mature at the horizon.
-        correlation: One number for every pair of assets, or the matrix.
-        default_rate, own_default_rate: Numbers, or functions of the assets [B, assets] that give
-            [B] or [B, 1]. A rate that rises with the exposure is wrong-way risk.
-        borrowing_spread, lending_spread: Over `interest`, to fund a positive value and on the
+        trades: Tuples (kind, asset, strike, quantity, maturity), with the kind "call", "put" or
+            "forward"; or ("swap", period, fixed rate, notional, maturity), which pays fixed.
+        spots: None for a book of swaps alone.
+        correlation: One number for every pair of assets, or their matrix. One more row and column
+            are the short rate's.
+        horizon: The maturity of trades that state none.
+        interest: Today's instantaneous forward rate.
+        default_rate, own_default_rate: Also functions of the assets [B, assets] that give [B] or
+            [B, 1]. A rate that rises with the exposure is wrong-way risk.
+        borrowing_spread, lending_spread: Over the short rate, to fund a positive value and on the
             cash from a negative one.
+        rate_vol, rate_speed: Hull and White's volatility and mean reversion.
+        jump_rate, jump_mean, jump_std: Each asset's own jumps, normal in the logarithm.
     """
-    spots, vols = vector("spots", spots), vector("vols", vols)
-    d = len(spots)
-    if len(vols) not in (1, d):
-        raise ValueError(f"vols must be one number or {d}, one per asset; got {len(vols)}.")
+    spots = np.zeros(0) if spots is None else vector("spots", spots)
+    vols, rate_vol = Curve("vols", vols), positive("rate_vol", rate_vol, True)
+    if (count := vols.values.shape[1]) not in (1, len(spots)):
+        raise ValueError(f"vols must be one number or {len(spots)}, one per asset; got {count}.")
     for name, share in (("recovery", recovery), ("own_recovery", own_recovery)):
         if positive(name, share, True) > 1:
             raise ValueError(f"{name} must be a fraction in [0, 1]; got {share}.")
-    loading = np.vstack([vols[:, None] * _cholesky(correlation, d), np.zeros((2, d))])
-    assets, strikes, calls, forwards = _netted(trades, d)
-    picker = np.eye(d + 2)[:, assets]
-
-    def terminal(x: Any) -> Any:
-        moneyness = x @ picker - strikes
-        clean = ops.sum(ops.relu(moneyness) * calls + moneyness * forwards, 1, keepdims=True)
-        return clean * np.array([1.0, 0, 0, 0])
+    jumps = (
+        positive("jump_rate", jump_rate, True),
+        finite_array("jump_mean", jump_mean).item(),
+        positive("jump_std", jump_std, True),
+    )
+    matrix, forwards = (
+        correlations(correlation, len(spots), rate_vol > 0),
+        Curve("interest", interest),
+    )
+    market = Market(
+        spots, vols, matrix, forwards, rate_vol, positive("rate_speed", rate_speed), jumps
+    )
+    book = _Book(market, *split_trades(trades, len(spots), positive("horizon", horizon)))
+    given = {"default_rate": default_rate, "own_default_rate": own_default_rate}
+    hazards = [rate if callable(rate) else Curve(name, rate) for name, rate in given.items()]
+    spreads = Curve("borrowing_spread", borrowing_spread), Curve("lending_spread", lending_spread)
+    d, losses = len(spots), 1 - np.array([recovery, own_recovery])
 
     def alive(s: Any) -> Any:
-        return (1 - s.x[:, d : d + 1]) * (1 - s.x[:, d + 1 :])
+        return (1 - s.x[:, d : d + 1]) * (1 - s.x[:, d + 1 : d + 2])
 
     def rates(s: Any) -> Any:
-        given = (r(s.x[:, :d]) if callable(r) else r for r in (default_rate, own_default_rate))
+        given = (r(s.t if isinstance(r, Curve) else s.x[:, :d]) for r in hazards)
         columns = [alive(s) * (ops.reshape(r, (-1, 1)) if ops.is_tensor(r) else r) for r in given]
         return ops.concatenate(columns, 1)
 
     def driver(s: Any) -> Any:
         clean, cva, dva, fva = ops.split(s.y, 4, 1)
         theirs, ours = ops.split(rates(s), 2, 1)
-        funded = clean - cva + dva - fva
+        funded, (borrowing, lending) = clean - cva + dva - fva, (each(s.t) for each in spreads)
         flows = [
             0 * clean,
-            theirs * (1 - recovery) * ops.relu(clean),
-            ours * (1 - own_recovery) * ops.relu(-clean),
-            alive(s) * (borrowing_spread * ops.relu(funded) - lending_spread * ops.relu(-funded)),
+            theirs * losses[0] * ops.relu(clean),
+            ours * losses[1] * ops.relu(-clean),
+            alive(s) * (ops.relu(funded) * borrowing - ops.relu(-funded) * lending),
         ]
-        return ops.concatenate(flows, 1) - interest * s.y
+        return ops.concatenate(flows, 1) - s.y * book.short_rate(s)
 
+    defaults = Jumps(rates, np.eye(len(book.x0))[:, d : d + 2], compensated=False)
     problem = FBSDE(
-        x0=np.append(spots, [0, 0]),
-        horizon=horizon,
-        drift=lambda s: s.x * (interest * (np.arange(d + 2) < d)),
-        diffusion=lambda s: s.x[:, :, None] * loading,
-        jumps=Jumps(rates, np.eye(d + 2)[:, d:], compensated=False),
+        x0=book.x0,
+        horizon=book.horizon,
+        drift=book.drift,
+        diffusion=book.diffusion if len(matrix) else None,
+        jumps=[defaults, *book.price_jumps],
         driver=driver,
-        terminal=terminal,
+        terminal=book.terminal,
+        events=book.events,
+        guess=book.clean_value,
+        exact=not (book.options and book.options.calls.any() and (rate_vol or jump_rate)),
     )
-
-    def y0() -> Array | None:
-        """By quadrature, for one asset, constant default rates and no funding costs."""
-        if (
-            d > 1
-            or callable(default_rate)
-            or callable(own_default_rate)
-            or borrowing_spread
-            or lending_spread
-        ):
-            return None
-        options = [Merton(strike, horizon, interest, vols[0], 0, 0, 0) for strike in strikes]
-        scores = np.linspace(-8, 8, 4001)
-        density = np.exp(-(scores**2) / 2) / np.exp(-(scores**2) / 2).sum()
-
-        def clean(t: float) -> Array:
-            x = spots[0] * np.exp((interest - vols[0] ** 2 / 2) * t + vols[0] * np.sqrt(t) * scores)
-            linear = (x[:, None] - strikes * np.exp(interest * (t - horizon))) @ forwards
-            return linear + calls @ np.array([option.price(t, x) for option in options])
-
-        def losses(t: float) -> Array:
-            discount = np.exp(-(interest + default_rate + own_default_rate) * t)
-            return discount * np.maximum(np.outer([1, -1], clean(t)), 0) @ density
-
-        exposed = integrate.quad_vec(losses, 0, horizon, epsrel=1e-7)[0]
-        lost = np.array([default_rate * (1 - recovery), own_default_rate * (1 - own_recovery)])
-        return np.array([clean(0)[0], *(lost * exposed), 0])
-
-    return known(problem, y0)
+    curves = [vols, forwards, *hazards, *spreads]
+    flat = all(isinstance(curve, Curve) and curve.is_flat for curve in curves)
+    plain = flat and d == 1 and not (book.events or rate_vol or jump_rate)
+    if plain and not any(each.values.any() for each in spreads):
+        return known(
+            problem, lambda: _by_quadrature(book, [default_rate, own_default_rate], losses)
+        )
+    return known(problem, lambda: None)
 
 
 def cva(kind: str = "call", strike: float = 100.0, default_rate: float = 0.02) -> FBSDE:
@@ -125,35 +135,109 @@ def cva(kind: str = "call", strike: float = 100.0, default_rate: float = 0.02) -
     return xva([(kind, 0, strike, 1.0)], default_rate=default_rate)
 
 
-def _cholesky(correlation: Any, d: int) -> Array:
-    matrix = finite_array("correlation", correlation)
-    if matrix.ndim == 0:
-        matrix = np.where(np.eye(d), 1, matrix)
-    valid = (
-        matrix.shape == (d, d) and np.allclose(matrix, matrix.T) and np.allclose(np.diag(matrix), 1)
-    )
-    if not (valid and np.linalg.eigvalsh(matrix)[0] > 1e-10):
-        raise ValueError(
-            f"correlation must be a number, or a symmetric [{d}, {d}] matrix with a unit diagonal, "
-            f"and positive definite; got {brief(correlation)}."
-        )
-    return np.linalg.cholesky(matrix)
+class _Book:
+    """The state of a market and its trades, with its dynamics and the trades' events."""
 
+    def __init__(self, market: Market, options: Options | None, swaps: Swaps | None) -> None:
+        self.market, self.options, self.swaps = market, options, swaps
+        self.horizon = max(each.dates.max() for each in (options, swaps) if each)
+        self._rate = len(market.spots) + 2  # The place of the short rate's state, if there is one.
+        self._coupons = self._rate + bool(market.rate_vol)
+        self.x0 = np.pad(market.spots, (0, self._coupons - len(market.spots)))
+        if swaps:
+            zero = tf.zeros([1, 1], tf.float64)
+            self.x0 = np.append(self.x0, swaps.fixings(market, zero, zero, zero))
+        self._is_asset = np.arange(len(self.x0)) < len(market.spots)
+        self._is_rate = (np.arange(len(self.x0)) == self._rate) & bool(market.rate_vol)
 
-def _netted(trades: Sequence[Trade], d: int) -> tuple[Array, Array, Array, Array]:
-    """Assets, strikes, and the net calls and forwards on each; a put is a call less a forward."""
-    kinds = {"call": (1, 0), "put": (1, -1), "forward": (0, 1)}
-    net: dict[tuple[int, float], Array] = collections.defaultdict(lambda: np.zeros(2))
-    for trade in trades:
-        if isinstance(trade, str) or len(trade) != 4 or trade[0] not in kinds:
-            raise ValueError(
-                "Each trade must be (kind, asset, strike, quantity), with the kind 'call', 'put' "
-                f"or 'forward'; got {brief(trade)}."
+    def short_rate(self, s: Any) -> Any:
+        return self.market.short_rate(s.t, self._rate_state(s.x))
+
+    def drift(self, s: Any) -> Any:
+        return s.x * (self.short_rate(s) * self._is_asset - self.market.rate_speed * self._is_rate)
+
+    def diffusion(self, s: Any) -> Any:
+        market, assets = self.market, len(self.market.spots)
+        loading = np.zeros((len(self.x0), len(market.correlation)))
+        loading[self._is_asset | self._is_rate] = np.linalg.cholesky(market.correlation)
+        vols = market.vols(s.t) * np.ones(assets) @ np.eye(assets, len(self.x0))
+        return (s.x * vols + market.rate_vol * self._is_rate)[:, :, None] * loading
+
+    @property
+    def price_jumps(self) -> list[Jumps]:
+        (rate, mean, deviation), assets = self.market.jumps, len(self.market.spots)
+        if not (rate and assets):
+            return []
+
+        def size(s: Any, w: Any) -> Any:
+            return (s.x[:, :assets] * ops.expm1(w))[:, None, :] * np.eye(len(self.x0), assets)
+
+        return [Jumps([rate] * assets, size, stats.norm(mean, deviation) if deviation else [mean])]
+
+    def terminal(self, x: Any) -> Any:
+        if not self.options:
+            return 0 * x[:, :1] * CLEAN
+        return self.options.payoff(x, self._are_last(self.options.dates)) * CLEAN
+
+    @property
+    def events(self) -> list[Event]:
+        options, swaps, found = self.options, self.swaps, list[Event]()
+        if options and (early := ~self._are_last(options.dates)).any():
+            # Dates that are within rounding of each other are one date.
+            def expiring(s: Any) -> Any:
+                due = ops.abs(s.t - options.dates) <= 2 * SAME_DATE * self.horizon
+                return options.payoff(s.x, ops.cast(due, s.x.dtype) * early) * CLEAN
+
+            found.append(Payment(np.unique(options.dates[early]), expiring))
+        if swaps:
+
+            def fixed(s: Any) -> Any:
+                kept, coupons = s.x[:, : self._coupons], s.x[:, self._coupons :]
+                fixings = swaps.fixings(self.market, s.t, self._rate_state(s.x), coupons)
+                return ops.concatenate([kept, fixings], 1)
+
+            dates = swaps.dates[1:]
+            found.append(
+                Payment(dates, lambda s: swaps.payment(s.t, s.x[:, self._coupons :]) * CLEAN)
             )
-        kind, asset, strike, quantity = trade
-        key = whole("A trade's asset", asset, 0, d - 1), positive("A trade's strike", strike)
-        net[key] += finite_array("A trade's quantity", quantity) * kinds[kind]
-    if not net:
-        raise ValueError("trades must hold at least one trade; got none.")
-    (assets, strikes), (calls, forwards) = np.array(list(net)).T, np.array(list(net.values())).T
-    return assets.astype(int), strikes, calls, forwards
+            found.append(Reset(dates, fixed))
+        return found
+
+    def clean_value(self, s: Any) -> Any:
+        market, state, value = self.market, self._rate_state(s.x), 0
+        if self.options:
+            value += self.options.value(market, s.t, s.x[:, : len(market.spots)], state)
+        if self.swaps:
+            value += self.swaps.value(market, s.t, state, s.x[:, self._coupons :])
+        return value * CLEAN
+
+    def _rate_state(self, x: Any) -> Any:
+        return x[:, self._rate : self._coupons]
+
+    def _are_last(self, dates: Array) -> Array:
+        return dates >= self.horizon * (1 - SAME_DATE)
+
+
+def _by_quadrature(book: _Book, hazards: list[float], losses: Array) -> Array:
+    """Y0 for options of one maturity on one asset, with constant rates and no funding costs."""
+    assert book.options is not None
+    market, horizon, strikes = book.market, book.horizon, book.options.strikes
+    calls, forwards = book.options.calls, book.options.forwards
+    spot, vol, interest = (
+        v.item() for v in (market.spots, market.vols.values, market.forwards.values)
+    )
+    options = [Merton(strike, horizon, interest, vol, 0, 0, 0) for strike in strikes]
+    scores = np.linspace(-8, 8, 4001)
+    density = np.exp(-(scores**2) / 2) / np.exp(-(scores**2) / 2).sum()
+
+    def clean(t: float) -> Array:
+        x = spot * np.exp((interest - vol**2 / 2) * t + vol * np.sqrt(t) * scores)
+        linear = (x[:, None] - strikes * np.exp(interest * (t - horizon))) @ forwards
+        return linear + calls @ np.array([option.price(t, x) for option in options])
+
+    def exposures(t: float) -> Array:
+        discount = np.exp(-(interest + sum(hazards)) * t)
+        return discount * np.maximum(np.outer([1, -1], clean(t)), 0) @ density
+
+    exposed = integrate.quad_vec(exposures, 0, horizon, epsrel=1e-7)[0]
+    return np.array([clean(0)[0], *(hazards * losses * exposed), 0])

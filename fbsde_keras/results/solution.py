@@ -13,13 +13,21 @@ from fbsde_keras.estimate.ladder import Ladder
 from fbsde_keras.formulation.control import ControlFormulation
 from fbsde_keras.problem.bellman import Bellman
 from fbsde_keras.problem.schedule import EXERCISE
+from fbsde_keras.problem.statement import Problem
 from fbsde_keras.results import hedging, plots
-from fbsde_keras.results.paths import Exposure, Paths, exposure, simulate
+from fbsde_keras.results.exposure import Exposure, exposure
+from fbsde_keras.results.greeks import Estimated, Greeks
+from fbsde_keras.results.paths import Paths, simulate
+from fbsde_keras.results.scenario import Scenario, scenario
 from fbsde_keras.serving.control import ControlEndpoints, Start, endpoints_of
-from fbsde_keras.serving.export import export
+from fbsde_keras.serving.endpoints import Anchor
+from fbsde_keras.serving.export import check_replaceable, export
 from fbsde_keras.simulate.grid import MOST_STEPS
 from fbsde_keras.simulate.noise import SCORE
 from fbsde_keras.solver.answer import Answer
+from fbsde_keras.solver.settings import Settings, fraction
+
+MOST_PRINTED = 24  # Components of Y0, which still fit a screen.
 
 
 class Score(NamedTuple):
@@ -76,54 +84,89 @@ class Solution:
         self._endpoints = endpoints_of(self._policy, answer.grid, self._at_start)
         # The estimate that took the work.
         self._main = (isinstance(self._equation, Bellman) and self._objective) or self._y0
+        self._greeks = Greeks(answer, self._endpoints, Settings(**settings))
         self._traced: dict[str, Any] = {}
 
-    def y(self, t: Any, x: Any) -> Array:
+    def y(self, t: Any, x: Any, *, extrapolate: bool = False) -> Array:
         """[B, n]."""
-        return self._field("y", t, x)
+        return self._field("y", t, x, extrapolate)
 
-    def z(self, t: Any, x: Any) -> Array:
+    def z(self, t: Any, x: Any, *, extrapolate: bool = False) -> Array:
         """[B, n, m]."""
-        return self._field("z", t, x)
+        return self._field("z", t, x, extrapolate)
 
-    def r(self, t: Any, x: Any, w: Any = None) -> Array:
+    def r(self, t: Any, x: Any, w: Any = None, *, extrapolate: bool = False) -> Array:
         """[B, n, l]: at marks `w`, or else the mean over marks.
 
         `w` is a number, l numbers or [B, l]. With vector marks it is [k], [l, k] or [B, l, k]; or
         [B, k] for one source.
         """
         if w is None or not self._equation.l:
-            return self._field("r", t, x)
-        t, x = self._states(t, x)
+            return self._field("r", t, x, extrapolate)
+        t, x = self._trusted(t, x, extrapolate)
         return self._call("r_at", self._endpoints.r_at, t, x, self._marks(w, len(x)))
 
-    def u(self, t: Any, x: Any) -> Array:
+    def u(self, t: Any, x: Any, *, extrapolate: bool = False) -> Array:
         """The learned control, [B, controls]."""
         self._control("u")
-        return self._field("u", t, x)
+        return self._field("u", t, x, extrapolate)
 
-    def value(self, t: Any, x: Any) -> Array:
+    def value(self, t: Any, x: Any, *, extrapolate: bool = False) -> Array:
         """The best objective from these states, [B]."""
         self._control("value")
         assert isinstance(self._endpoints, ControlEndpoints)
-        states = self._states(t, x)
+        states = self._trusted(t, x, extrapolate)
         self._endpoints.prepare()
         return self._call("value", self._endpoints.value, *states)
 
-    def exercise(self, t: Any, x: Any, by: str | None = None) -> Array:
+    def exercise(
+        self, t: Any, x: Any, by: str | None = None, *, extrapolate: bool = False
+    ) -> Array:
         """Whether to exercise each component, [B, n]: by the "holder", the "issuer" or either."""
         if not self._endpoints.has_exercise:
             raise TypeError("solution.exercise needs a problem with an fk.Exercise; this has none.")
         if by not in (None, *EXERCISE):
             raise ValueError(f"by must be 'holder', 'issuer' or None; got {brief(by)}.")
         function = functools.partial(self._endpoints.exercise, sides=(by,) if by else EXERCISE)
-        return self._call(f"exercise {by}", function, *self._states(t, x))
+        return self._call(f"exercise {by}", function, *self._trusted(t, x, extrapolate))
 
-    def gradient(self, t: Any, x: Any) -> Array:
-        """The gradient of Y in x, [B, n, d]: a price's delta. Z is this times sigma."""
-        return self._call("gradient", self._endpoints.gradient, *self._states(t, x))
+    def gradient(self, t: Any, x: Any, *, extrapolate: bool = False) -> Array:
+        """The gradient of Y in x, [B, n, d]: a price's delta. Z is this times sigma.
 
-    def hedge(self, t: Any, x: Any, traded: Sequence[int] | None = None) -> Array:
+        The first call for a time in the first step takes a few seconds, to check it on fresh paths.
+        """
+        t, x = self._trusted(t, x, extrapolate)
+        if not (t < self._answer.grid.nodes[1]).any():
+            return self._call("gradient", self._endpoints.gradient, t, x)
+        self._endpoints.anchor = self._anchor
+        return self._call("first gradient", self._endpoints.anchored_gradient, t, x)
+
+    def estimate(self, t: Any, x: Any, order: int = 0, rtol: float | None = None) -> Estimated:
+        """Y [B, n], its gradient [B, n, d] or its Hessian [B, n, d, d], each with an error bar.
+
+        It runs fresh paths from each state, and trains afresh from one that the blocks don't cover.
+
+        Args:
+            order: 0, 1 or 2.
+            rtol: By default the solve's for Y, and up to ten times that for a derivative.
+        """
+        order, (times, states) = whole("order", order, 0, 2), self._states(t, x)
+        with runtime.computing():
+            return self._greeks.estimate(
+                times[:, 0], states, order, None if rtol is None else fraction(rtol)
+            )
+
+    def scenario(self, problem: Problem, rtol: float | None = None) -> Scenario:
+        """The change in Y0 to the same problem with other numbers, with no new training.
+
+        `rtol` is a part of the change; by default, ten times the solve's.
+        """
+        with runtime.computing():
+            return scenario(self._greeks, problem, None if rtol is None else fraction(rtol))
+
+    def hedge(
+        self, t: Any, x: Any, traded: Sequence[int] | None = None, *, extrapolate: bool = False
+    ) -> Array:
         """The holdings [B, n, d] in the `traded` components that leave Y least variance."""
         chosen = hedging.components(self._equation, traded)
 
@@ -131,7 +174,7 @@ class Solution:
             point = self._endpoints.point(t, x)
             return {"hedge": hedging.least_variance(self._equation, point, chosen)}
 
-        return self._call(f"hedge {chosen}", holdings, *self._states(t, x))
+        return self._call(f"hedge {chosen}", holdings, *self._trusted(t, x, extrapolate))
 
     def backtest(
         self,
@@ -150,10 +193,18 @@ class Solution:
         return simulate(self._endpoints, paths, seed, self._start(x0))
 
     def exposure(
-        self, paths: int = 20_000, seed: int = 0, quantiles: Any = (0.025, 0.975), x0: Any = None
+        self,
+        paths: int = 20_000,
+        seed: int = 0,
+        quantiles: Any = (0.025, 0.975),
+        x0: Any = None,
+        dates: Any = None,
     ) -> Exposure:
-        """The law of Y(t, X_t) through time."""
-        return exposure(self._endpoints, paths, seed, quantiles, self._start(x0))
+        """The law of Y(t, X_t) on the `dates`, or else on the model's grid; with error bars."""
+        with runtime.computing():
+            return exposure(
+                self._endpoints, self._greeks, paths, seed, quantiles, self._start(x0), dates
+            )
 
     def score(self, policy: Any) -> Score:
         """Scores your own policy, a constant or a function of `s`, on the objective's paths."""
@@ -180,12 +231,14 @@ class Solution:
     def export(self, path: Any) -> None:
         """Writes the SavedModel. Among several workers, only the chief writes."""
         if self._chief:
+            check_replaceable(path)
             export(
                 self._policy,
                 self._answer.grid,
                 path,
                 {**self._settings, **self.summary()},
                 self._at_start,
+                self._anchor,
             )
 
     def summary(self) -> dict[str, Any]:
@@ -204,7 +257,7 @@ class Solution:
         return {**summary, "converged": self.converged, "limits": self.limits, **cost}
 
     def __repr__(self) -> str:
-        shown = min(len(self.y0), 6)
+        shown = len(self.y0) if len(self.y0) <= MOST_PRINTED else MOST_PRINTED // 4
         name = "Y0 (marginal value)" if self._objective else "Y0"
         names = [f"{name}[{k}]" for k in range(shown)] if len(self.y0) > 1 else [name]
         rows = list(zip(names, map(_with_error, self.y0, self.y0_error), strict=False))
@@ -232,6 +285,26 @@ class Solution:
         )
         width = max(len(label) for label, _ in rows)
         return "\n".join(f"{label:<{width}}  {text}" for label, text in [*rows, ("cost", cost)])
+
+    @functools.cached_property
+    def _anchor(self) -> Anchor | None:
+        with runtime.computing():
+            return self._greeks.anchor()
+
+    def _trusted(self, t: Any, x: Any, extrapolate: bool) -> tuple[Array, Array]:
+        t, x = self._states(t, x)
+        if extrapolate or (inside := self._call("inside", self._endpoints.inside, t, x)).all():
+            return t, x
+        row = int(inside.argmin())
+        low, high = (
+            v[0].numpy() for v in self._endpoints.regions[1].at(tf.constant(t[row : row + 1]))
+        )
+        k = int(np.argmax(np.maximum(low - x[row], x[row] - high) > 0))
+        raise ValueError(
+            f"x[{row}, {k}] = {x[row, k]:g} is far outside what training saw at t = {t[row, 0]:g}, "
+            f"and the blocks answer only from {low[k]:.4g} to {high[k]:.4g}. Use solution.estimate, "
+            "or solve from an fk.Box that holds the state, or pass extrapolate=True."
+        )
 
     def _control(self, method: str) -> ControlFormulation:
         if not isinstance(self._answer.formulation, ControlFormulation):
@@ -274,9 +347,9 @@ class Solution:
             expected = f"[k], [l, k] or [B, l, k] = [{batch}, {sources}, {k}]"
         raise ValueError(f"w must be {expected}; got shape {list(given.shape)}.")
 
-    def _field(self, name: str, t: Any, x: Any) -> Array:
+    def _field(self, name: str, t: Any, x: Any, extrapolate: bool) -> Array:
         function = functools.partial(self._endpoints.fields, names=name)
-        return self._call(name, function, *self._states(t, x))
+        return self._call(name, function, *self._trusted(t, x, extrapolate))
 
     def _call(self, key: str, function: Callable[..., dict[str, Any]], *inputs: Array) -> Array:
         dtype, endpoints = self._equation.dtype, self._endpoints

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from fbsde_keras.compiled import Compiled
+from fbsde_keras.errors import Array
 from fbsde_keras.networks.functions import Functions, Wanted
 from fbsde_keras.networks.shooting import shoot
 from fbsde_keras.problem.contract import NO_EVENT, Arrival, Passage
@@ -15,9 +16,24 @@ from fbsde_keras.problem.equation import LEARNED
 from fbsde_keras.problem.schedule import EXERCISE
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
+from fbsde_keras.serving.region import Region, regions_of
 from fbsde_keras.simulate.euler import Scheme
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.noise import SIMULATION
+
+
+class Anchor(NamedTuple):
+    """What fresh paths add to the blocks' gradient at the start, where all paths leave one point.
+
+    Attributes:
+        slope: [n, d].
+        bend: To that gradient's own, [n, d, d]; or [n, d, 0] if it was not measured.
+        lengths: Over which that fades, [d].
+    """
+
+    slope: Array
+    bend: Array
+    lengths: Array
 
 
 class Endpoints:
@@ -28,6 +44,7 @@ class Endpoints:
 
     def __init__(self, policy: Functions, grid: Grid) -> None:
         self.policy, self.equation, self.grid = policy, policy.equation, grid
+        self.anchor: Anchor | None = None
         equation = self.equation
         widest = equation.n * (equation.d + equation.m + equation.l) + equation.breadth
         # About two megabytes of outputs at a time, which stay in the cache.
@@ -36,6 +53,37 @@ class Endpoints:
     @property
     def has_exercise(self) -> bool:
         return self.equation.contract is not None and self.equation.contract.schedule.has(*EXERCISE)
+
+    @functools.cached_property
+    def regions(self) -> tuple[Region, Region]:
+        """Where training paths went, and the wider one in which the blocks still answer."""
+        with tf.init_scope():
+            return regions_of(self.policy, self.grid)
+
+    def visited(self, t: float, x: Array) -> bool:
+        """Whether paths go about there, or the contract has ended there."""
+        state = (tf.constant(v, self.equation.dtype) for v in ([[t]], x[None]))
+        return bool(self.inside(*state, self.regions[0])["inside"][0])
+
+    def inside(self, t: Tensor, x: Tensor, region: Region | None = None) -> dict[str, Tensor]:
+        """Whether the functions can be trusted, [B]. Where a path ends, Y is known exactly."""
+        known = (region or self.regions[1]).holds(t, x) | (t[:, 0] >= self.equation.end.tensor)
+        if contract := self.equation.contract:
+            t, row = contract.schedule.locate(t)
+            known |= ~contract.meet(Arrival.at(t, x, row)).running[:, 0]
+        return {"inside": known}
+
+    def anchored_gradient(self, t: Tensor, x: Tensor) -> dict[str, Tensor]:
+        """`gradient`, bent near the start to agree with the `anchor`."""
+        found = self.gradient(t, x)["gradient"]
+        if self.anchor is None:
+            return {"gradient": found}
+        slope, bend, lengths = (tf.constant(v, x.dtype) for v in self.anchor)
+        away = x - self.equation.start.tensor
+        near = tf.nn.relu(1 - t / self.grid.data.tensor[0, 1])
+        near *= tf.exp(-tf.reduce_sum(tf.square(away / lengths), 1, keepdims=True))
+        change = slope + tf.einsum("nde,be->bnd", bend, away) if bend.shape[-1] else slope
+        return {"gradient": found + near[..., None] * change}
 
     def y0(self) -> Tensor:
         return self.policy.y0

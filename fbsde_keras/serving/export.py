@@ -15,7 +15,7 @@ from fbsde_keras import compiled, files, runtime
 from fbsde_keras.networks.functions import Functions
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.serving.control import ControlEndpoints, Start, endpoints_of
-from fbsde_keras.serving.endpoints import Endpoints
+from fbsde_keras.serving.endpoints import Anchor, Endpoints
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.jumps import FAULTS
 
@@ -24,7 +24,12 @@ MANIFEST = "assets.extra/fbsde_keras.json"
 
 
 def export(
-    policy: Functions, grid: Grid, path: Any, settings: dict[str, Any], start: Start | None = None
+    policy: Functions,
+    grid: Grid,
+    path: Any,
+    settings: dict[str, Any],
+    start: Start | None = None,
+    anchor: Anchor | None = None,
 ) -> None:
     """Writes beside `path`, then moves into place, so that a failure leaves `path` as it was."""
     target = check_replaceable(path)
@@ -35,7 +40,9 @@ def export(
         # A copy has plain variables, if it is made on a thread that no strategy's scope reaches.
         with ThreadPoolExecutor(1) as outside:
             plain = outside.submit(policy.copy).result()
-        module, serving = _module(endpoints_of(plain, grid, start))
+        endpoints = endpoints_of(plain, grid, start)
+        endpoints.anchor = anchor
+        module, serving = _module(endpoints)
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         try:
             with runtime.muted():
@@ -150,13 +157,14 @@ def _module(endpoints: Endpoints) -> tuple[Any, Any]:
         found = endpoints.fields(t, x) | (
             endpoints.value(t, x) if isinstance(endpoints, ControlEndpoints) else {}
         )
+        found |= endpoints.inside(t, x)
         return found | (endpoints.exercise(t, x) if endpoints.has_exercise else {})
 
     def policy(t: Tensor, x: Tensor) -> dict[str, Tensor]:
         return endpoints.any_size(all_fields, *states(t, x))
 
     def gradient(t: Tensor, x: Tensor) -> Tensor:
-        return endpoints.any_size(endpoints.gradient, *states(t, x))["gradient"]
+        return endpoints.any_size(endpoints.anchored_gradient, *states(t, x))["gradient"]
 
     def r_at(t: Tensor, x: Tensor, w: Tensor) -> Tensor:
         t, x = states(t, x)

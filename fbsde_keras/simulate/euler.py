@@ -107,8 +107,14 @@ class Scheme:
         grid: Steps,
         proposal: Proposal | None = None,
         most_jumps: int = MOST_JUMPS,
+        pace: Tensor = None,
     ) -> None:
-        """Paths follow the `proposal`, or else the problem's own law."""
+        """Paths follow the `proposal`, or else the problem's own law.
+
+        With a `pace` [l], each source jumps at that multiple of its rate instead.
+        """
+        sources = [family.sources for family in equation.families]
+        paces = tf.split(pace, sources) if pace is not None and sources else [None] * len(sources)
         self.equation, self.grid, self.steps = equation, grid, grid.count
         self.noise = Noise(seed, paths, equation.dtype)
         self.batch, self.proposal = self.noise.batch, proposal
@@ -121,6 +127,7 @@ class Scheme:
                 most_jumps,
                 proposal.extra[index] if proposal else None,
                 self._mixture and self._mixture.boosted,
+                paces[index],
             )
             for index, family in enumerate(equation.families)
         ]
@@ -211,12 +218,14 @@ class Scheme:
             return reached._replace(x=arrival.x, arrival=arrival), increments
         return reached, increments
 
-    def first_arrival(self, x: Tensor, index: Tensor, settled: Tensor) -> Arrival:
-        """At a node. No event is due on paths that are `settled`, nor at any node but the first."""
-        assert self.equation.contract is not None
-        nothing = self.equation.contract.schedule.nothing
-        row = tf.where(tf.logical_or(settled, tf.greater(index, 0)), nothing, 0)
+    def first_arrival(self, x: Tensor, index: Tensor, row: Tensor) -> Arrival:
+        """At a node, with the events of this row of the schedule still to come."""
         return Arrival.at(self._row(index)[0], x, row)
+
+    def log_odds(self, clocks: tuple[Clocks, ...]) -> Tensor:
+        """The logarithm of the weight that makes up for the `pace`, [B, 1]."""
+        each = (sampler.log_odds(own) for sampler, own in zip(self._samplers, clocks, strict=True))
+        return sum(each, tf.zeros([self.batch, 1], self.equation.dtype))
 
     def martingales(self, point: Point, increments: Increments) -> tuple[Tensor, Tensor]:
         """Z dW and the integral of R dN~ over a step, each [B, n]."""

@@ -45,12 +45,14 @@ class Clocks(NamedTuple):
     Attributes:
         left: What is left on its clock.
         count: How often it has jumped.
+        spent: The integral of its rate so far.
         evidence, rarest: Only with extra jumps: their log-likelihood ratio in the latest step, and
             the atom that they favour most among those drawn so far, or -1.
     """
 
     left: Tensor
     count: Tensor
+    spent: Tensor
     evidence: Any = ()
     rarest: Any = ()
 
@@ -112,13 +114,18 @@ class JumpSampler:
         most_jumps: int,
         extra: ExtraJumps | None,
         boosted: Tensor,
+        pace: Tensor = None,
     ) -> None:
-        """The paths on which `boosted` [B, 1] is 1 get the `extra` jumps too."""
+        """The paths on which `boosted` [B, 1] is 1 get the `extra` jumps too.
+
+        With a `pace` [sources], jumps come at that multiple of their rate. See `log_odds`.
+        """
         self.family, self.noise, self._most_jumps, self._extra = family, noise, most_jumps, extra
         self._clock, self._mark, self._check, self.small_stream = range(stream, stream + 4)
         self._shape = [noise.batch, family.sources]
         self._share = family.jumping_share.tensor if family.small_jumps else 1.0
         self._boosted = self._flat(boosted) if extra else None
+        self._pace = pace
         reads = family.size_term.reads
         # A rate that reads x must see each jump before the next, as a default does.
         self._in_order = "x" in family.rate_term.reads
@@ -129,7 +136,15 @@ class JumpSampler:
     def start(self) -> Clocks:
         count = tf.zeros([self.noise.batch * self.family.sources], tf.int32)
         left = self._new_clock(count)
-        return Clocks(left, count, 0 * left, count - 1) if self._extra else Clocks(left, count)
+        return Clocks(left, count, 0 * left, *((0 * left, count - 1) if self._extra else ()))
+
+    def log_odds(self, clocks: Clocks) -> Tensor:
+        """Of the jumps so far under their own rates, against those at the `pace`; [B, 1]."""
+        count, spent = (
+            self._wide(tf.cast(clocks.count, clocks.left.dtype)),
+            self._wide(clocks.spent),
+        )
+        return tf.reduce_sum(spent * (self._pace - 1) - count * tf.math.log(self._pace), 1, True)
 
     def step(
         self, point: Point, x: Tensor, clocks: Clocks, dt: Tensor, at: Tensor, small: Tensor
@@ -204,7 +219,9 @@ class JumpSampler:
         x = start.x if self._frozen else self._compensate(at_x(x), leg, at, turn)
         unfinished = tf.cast(tf.reduce_any(leg.fires), tf.int32) * TOO_MANY_JUMPS
         fault = tf.maximum(leg.fault, unfinished)
-        return x, sums, self._wide(exposure + leg.spent), self._run_down(leg, clocks), fault
+        exposure += leg.spent
+        clocks = self._run_down(leg, clocks)._replace(spent=clocks.spent + exposure)
+        return x, sums, self._wide(exposure), clocks, fault
 
     def _leg(self, rate: Tensor, fault: Tensor, left: Tensor, time: Tensor) -> _Leg:
         total = rate
@@ -289,7 +306,8 @@ class JumpSampler:
         return tf.reshape(values, self._shape)
 
     def _new_clock(self, count: Tensor) -> Tensor:
-        return self.noise.exponential(self._clock, count, self.family.sources)
+        clock = self.noise.exponential(self._clock, count, self.family.sources)
+        return clock if self._pace is None else clock / self._flat(self._pace)
 
     def _missed_mean(self, point: Point, exposure: Tensor, at: Tensor) -> Tensor:
         """An unbiased estimate of the compensator that the nodes miss; zero if they are exact."""

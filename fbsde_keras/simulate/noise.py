@@ -20,6 +20,7 @@ TRAINING, PILOT, AUDIT, ESTIMATE, SURFACE, SCORE, SIMULATION, SCOUT, DUAL = (
 # Streams: each use of random numbers within a path has its own. The estimate's checks take those
 # from SPARE on, and each jump family takes four from JUMPS on.
 START, BROWNIAN, SPARE, BRIDGE, PUSH, PROPOSAL, READING, JUMPS = 0, 1, 2, 12, 13, 14, 15, 16
+SCATTER = BRIDGE - 1
 
 _STRIDE = 0x9E3779B97F4A7C15
 

@@ -86,7 +86,7 @@ def rollout(
     x0: Tensor = None,
     span: tuple[Tensor, Tensor] | None = None,
     payoff: Callable[[Tensor], Tensor] | None = None,
-    settled: Tensor = False,
+    row: Tensor = 0,
 ) -> End:
     """Steps X through the grid and the events, and carries an observer's `state` along.
 
@@ -97,7 +97,7 @@ def rollout(
         x0: As for `Scheme.start`.
         span: The first step and the one to stop before; by default, the whole grid.
         payoff: A function of the last X; by default, g.
-        settled: Whether `x0` is after the events at time 0. At a later start it always is.
+        row: Of the schedule, for the events that are due at the start; by default those of time 0.
     """
     first, stop = span or (0, scheme.steps)
     blanks = tf.nest.flatten(record.like)
@@ -105,7 +105,7 @@ def rollout(
 
     contract, start = scheme.equation.contract, scheme.start(x0)
     if contract:
-        start = start._replace(arrival=scheme.first_arrival(start.x, first, settled))
+        start = start._replace(arrival=scheme.first_arrival(start.x, first, row))
 
     def advance(index: Tensor, position: Position, state: Any, tapes: list) -> tuple:
         moment, passage = scheme.moment(index), None
@@ -175,7 +175,7 @@ def trace_paths(
         return Trace(step.choice.point.x, step.increments, drift, arrival)
 
     x = tf.zeros([scheme.batch, equation.d], equation.dtype)
-    arrival = scheme.first_arrival(x, 0, False) if equation.contract else ()
+    arrival = scheme.first_arrival(x, 0, 0) if equation.contract else ()
     like = Trace(x, scheme.no_increments(), level, arrival)
     return rollout(scheme, choose, record=Record(take, like), x0=x0, payoff=payoff)
 

@@ -109,6 +109,14 @@ class Timeline:
         changes = {"times": times, "business": self._at(times) + added, "patterns": patterns[cells]}
         return dataclasses.replace(self, **changes)
 
+    def after(self, t: float) -> "Timeline":
+        """From t on. It keeps a horizon of business time, since Y bends more as less is left."""
+        times = np.append(t, self.times[self.times > t])
+        business = self._at(times) - self._at(times[0])
+        business *= max(1, 1 / business[-1])
+        dates = self.dates[(self.dates > t) & ~_near(self.dates, times[:1], times[-1], self.dtype)]
+        return Timeline(times, business, self.dtype, dates, events=self.events[self.events > t])
+
     @property
     def without_events(self) -> "Timeline":
         return self.with_events(np.zeros(0))
@@ -161,7 +169,7 @@ class Timeline:
         return 1 + (long & (len(self.events) > 0))
 
     def _with_ends(self, dates: Array) -> Array:
-        return np.sort(np.concatenate([[0], dates, self.events, self.times[-1:]]))
+        return np.sort(np.concatenate([self.times[:1], dates, self.events, self.times[-1:]]))
 
     def _at(self, t: Array) -> Array:
         return np.interp(t, self.times, self.business)

@@ -10,8 +10,9 @@ from fbsde_keras.estimate import surface
 from fbsde_keras.estimate.audit import Audit, audit
 from fbsde_keras.estimate.duality import Dual
 from fbsde_keras.estimate.estimator import AIM, FINEST_BASE, ROUNDING, STEP_SHARE, Estimator
-from fbsde_keras.estimate.ladder import FINE, MIDDLE, VALUE, Z95, Ladder, Mapper, Sample
+from fbsde_keras.estimate.ladder import FINE, MIDDLE, VALUE, Z95, Mapper
 from fbsde_keras.estimate.marginal import in_rewards, marginal_value
+from fbsde_keras.estimate.origin import Origin
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.estimate.tables import distortion, quadrature_error, sampling_error
 from fbsde_keras.formulation.objective import Scorer
@@ -20,8 +21,7 @@ from fbsde_keras.problem.bellman import Bellman, steep_dates
 from fbsde_keras.problem.schedule import EXERCISE
 from fbsde_keras.runtime import finite
 from fbsde_keras.serving.endpoints import Endpoints
-from fbsde_keras.simulate.grid import Grid
-from fbsde_keras.simulate.noise import ESTIMATE, SCORE
+from fbsde_keras.simulate.noise import SCORE
 from fbsde_keras.solver.answer import Verdict
 from fbsde_keras.solver.decisions import SMALL_BIAS, TOLERABLE_BIAS, Findings, Progress
 from fbsde_keras.solver.settings import Settings
@@ -36,7 +36,6 @@ LARGEST_EXPOSURE_ERROR = 0.4
 # a tail the bias is much larger beside Y0, which is itself tiny beside Y where the payoff is.
 GRID_BIAS, GRID_BIAS_IN_TAILS = 0.0075, 0.1
 UNSEEN_CHANCE = 1e-9  # The wide pilot would have met an event that is likelier than this.
-CEILINGS = (20.0, 2.0, 0.0)  # For `ValueSampler`, from hedging nearly always to never.
 HARMLESS_GAP = 0.5  # Of the tolerance. Half of a gap goes into the bar.
 HOPELESS_GAP = 1.5  # A wider one calls for more training, whatever its own bar.
 FINE_ENOUGH = 128  # Steps for a gap between dates of exercise. Their bias enters it squared.
@@ -71,16 +70,7 @@ class Assessor:
         base = min(base, FINEST_BASE + len(model.timeline.events))
         spread = model.policy.scales.spread.numpy().astype(float)
 
-        def estimator(ceiling: float) -> Estimator:
-            def sample(first: int, grid: Grid) -> Array:
-                return self.sampler(first, grid, equation.x0, ceiling=ceiling).value
-
-            return self._estimator(sample, self.sampler.batch, ESTIMATE, base, spread)
-
-        rivals = [
-            estimator(ceiling) for ceiling in (CEILINGS if self.sampler.shrinks else [np.inf])
-        ]
-        y0 = min(rivals, key=lambda each: each.paths_needed(rivals[0].tolerance))
+        _, y0 = self._origin(base).quietest(settings.goal, spread)
         size = np.abs(y0.estimate.value)
         model.policy.set_y0(y0.estimate.value)
         audited = audit(self.sampler, y0.ladder, self.mapper, SMALL_BIAS * settings.rtol * size)
@@ -150,7 +140,7 @@ class Assessor:
             surface.calibrate(self.sampler, y0.ladder, int(paths), self.mapper)
         if not equation.controls:
             proved = self._has_exercise and equation.structure.linear and y0.gap.monotone
-            limits = assessment.failures + y0.limits("Y0")
+            limits = assessment.failures + y0.limits("Y0") + self._exact_check(y0)
             return Verdict(y0.estimate, None, limits, y0.gap.width if proved else None)
         if isinstance(equation, Bellman):
             self.report("estimating the marginal value")
@@ -166,6 +156,18 @@ class Assessor:
         limits = assessment.failures + judged.limits("the objective")
         return Verdict(marginal, objective, limits, None, assessment.review.u_error)
 
+    def _exact_check(self, y0: Estimator) -> list[str]:
+        """The other components have taken an exact guess on trust."""
+        policy, equation, found = self.model.policy, self.model.equation, y0.estimate
+        if not equation.known.any():
+            return []
+        start = equation.probes(1)
+        guess = policy.value_at_start() if equation.contract else equation.first_guess(*start[:2])
+        wrong = equation.known & (np.abs(guess[0] - found.value) > 2 * found.error + y0.tolerance)
+        return ["The guess is not the exact Y0. Mend it, or leave out exact=True."] * bool(
+            wrong.any()
+        )
+
     def _objective(self, base: int, loss: float) -> Estimator:
         """Where Y is the adjoint. `loss` is how much more the best policy may earn."""
         model, scorer, scales = self.model, self.scorer, self.model.policy.scales
@@ -173,7 +175,9 @@ class Assessor:
         spread = (
             np.array([scales.spread.numpy() @ scales.x_std.numpy()], float) / model.equation.d**0.5
         )
-        objective = self._estimator(scorer, scorer.batch, SCORE, base, spread)
+        objective = self._origin(base).estimator(
+            scorer, self.settings.goal, spread, 1, scorer.batch, SCORE
+        )
         rounding = 8 * np.finfo(model.dtype).eps + model.timeline.rounding
         objective.floor, objective.loss = (
             rounding * np.abs(objective.estimate.value),
@@ -204,7 +208,9 @@ class Assessor:
             grid = next((each for each in y0.ladder.grids if each.steps >= FINE_ENOUGH), grid)
         most_paths = y0.most_paths * y0.ladder.steps_per_path / (2 * grid.steps)
         sizes = HARMLESS_GAP * y0.tolerance, hopeless * y0.tolerance
-        y0.gap = Dual(self.sampler, grid).measure(*sizes, most_paths, self.mapper)
+        y0.gap = Dual(self.sampler, grid, self.model.equation.x0).measure(
+            *sizes, most_paths, self.mapper
+        )
 
     def _needs_finer_grid(self, y0: Estimator) -> bool:
         """An American's ladder is refined only together with the training grid.
@@ -217,22 +223,9 @@ class Assessor:
             return bool((y0.estimate.error > y0.tolerance).any())
         return bool((y0.ladder.clear_step_bias > STEP_SHARE * AIM * y0.tolerance).any())
 
-    def _estimator(
-        self, sample: Sample, batch: int, first_path: int, base: int, spread: Array
-    ) -> Estimator:
-        equation = self.model.equation
-        # Of one step of one path: its numbers, and the blocks' products, which vectorise by 8.
-        work = equation.breadth * equation.rows.stored + self.model.policy.width**2 / 8
-        ladder = Ladder(
-            sample,
-            batch,
-            first_path,
-            self.model.timeline,
-            base,
-            self.mapper,
-            equation.structure.rough,
-        )
-        return Estimator(ladder, self.settings.goal, spread, work, self.report)
+    def _origin(self, base: int) -> Origin:
+        start = self.model.timeline, self.model.equation.x0
+        return Origin(self.sampler, *start, base, self.mapper, self.report)
 
     def _floors(self, size: Array) -> dict[str, Array]:
         """Errors that neither training nor paths can reduce, under their causes and remedies."""

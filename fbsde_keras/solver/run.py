@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -17,6 +16,7 @@ from fbsde_keras.solver.answer import Answer
 from fbsde_keras.solver.assessment import Assessor
 from fbsde_keras.solver.monitor import Monitor
 from fbsde_keras.solver.plan import CHUNK
+from fbsde_keras.solver.pool import WORKERS, side_by_side
 from fbsde_keras.solver.settings import Settings
 from fbsde_keras.solver.stage import Stage
 from fbsde_keras.train.batches import FRESH
@@ -28,7 +28,6 @@ from fbsde_keras.train.survey import Survey
 
 BLOW_UP = 1e3  # The squared mismatch over Y's squared size. An untrained model has about 1.
 MOST_NOT_FINITE = 0.2  # Of a chunk's batches. A few may meet a wild path, and are skipped.
-JOBS_AT_ONCE = 12  # Between two looks at whether a signal has come.
 
 
 class Run:
@@ -69,7 +68,7 @@ class Run:
         such point may be far off.
         """
         stage = self.stage
-        with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as self._pool:
+        with ThreadPoolExecutor(WORKERS) as self._pool:
             while stage.verdict is None:
                 try:
                     self._train(pause)
@@ -203,8 +202,4 @@ class Run:
         self._build()
 
     def _map(self, function: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
-        """Runs jobs side by side, since XLA keeps a batch of this size on one core."""
-        jobs = list(jobs)
-        for first in range(0, len(jobs), JOBS_AT_ONCE):
-            self.monitor.check_signals()
-            yield from self._pool.map(function, jobs[first : first + JOBS_AT_ONCE])
+        return side_by_side(function, jobs, self.monitor.check_signals)

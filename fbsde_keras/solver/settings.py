@@ -9,6 +9,12 @@ from fbsde_keras.problem.captured import dtype_name
 from fbsde_keras.simulate.grid import MOST_STEPS
 
 
+def fraction(rtol: Any) -> float:
+    if (value := positive("rtol", rtol)) >= 1:
+        raise ValueError(f"rtol is a fraction, such as 1e-3 for 0.1%; got {value:g}.")
+    return value
+
+
 @dataclasses.dataclass
 class Settings:
     """The arguments of `solve` that decide its result."""
@@ -23,9 +29,7 @@ class Settings:
     replicas: int = 1
 
     def __post_init__(self) -> None:
-        self.rtol, self.atol = positive("rtol", self.rtol), positive("atol", self.atol, True)
-        if self.rtol >= 1:
-            raise ValueError(f"rtol is a fraction, such as 1e-3 for 0.1%; got {self.rtol:g}.")
+        self.rtol, self.atol = fraction(self.rtol), positive("atol", self.atol, True)
         self.seed = whole("seed", self.seed, 0, 2**62)
         self.max_iterations = whole("max_iterations", self.max_iterations)
         if self.steps is not None:

@@ -35,6 +35,7 @@ class Network(NamedTuple):
     tails: bool = False
     blurred: bool = False
     guided: bool = False
+    guessed: bool = False
 
 
 class Result(NamedTuple):

@@ -107,6 +107,7 @@ def _checkpoint_of(run: Run) -> Checkpoint:
             bool(run.survey.tails),
             run.survey.blurred,
             bool(run.survey.regulators),
+            bool(model.equation.problem.guess),
         ),
         {name: variable.numpy() for name, variable in run.variables.items()},
     )

@@ -18,7 +18,7 @@ from fbsde_keras.solver.settings import Settings
 from fbsde_keras.storage.checkpoint import Checkpoint, Network
 from fbsde_keras.storage.directory import Directory
 from fbsde_keras.storage.identity import DifferentProblem
-from fbsde_keras.train.survey import Survey, survey_of
+from fbsde_keras.train.survey import Survey, survey_of, without_guess
 
 FIXED = ("seed", "steps", "dtype", "replicas")  # A run can go on under any change to the rest.
 
@@ -113,6 +113,8 @@ def resume(
 def _as_stored(survey: Survey, network: Network, settings: Settings) -> Survey:
     """The survey, with the stored run's choices in place of this release's."""
     thorough = network.tails or network.guided
+    if survey.formulation.equation.problem.guess and not network.guessed:
+        survey = survey_of(without_guess(survey.formulation), settings.seed, settings.steps)
     survey = survey if thorough else survey.plain or survey
     formulation, equation = survey.formulation, survey.formulation.equation
     if network.separable != equation.rows.separable:

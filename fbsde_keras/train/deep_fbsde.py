@@ -25,7 +25,7 @@ from fbsde_keras.train import batches, losses
 from fbsde_keras.train.flows import latest_times
 from fbsde_keras.train.loop import Loop
 from fbsde_keras.train.memory import check_memory
-from fbsde_keras.train.survey import Survey, formulate, survey_of
+from fbsde_keras.train.survey import Survey, formulate, survey_of, without_guess
 
 WIDEST = 4096
 
@@ -49,7 +49,7 @@ class DeepFBSDE(keras.Model):
         dtype: "float32" or "float64".
         rare_events: Whether the tied layout looks for rare events, as `solve` does. If it finds
             any, paths are drawn to meet them, and the mismatch is weighted to make up for that.
-            It also gives a stiff control its first feedback.
+            It also starts from a problem's `guess`, and gives a stiff control its first feedback.
     """
 
     def __init__(
@@ -77,6 +77,7 @@ class DeepFBSDE(keras.Model):
             raise ValueError("layout='article' has no events. Use layout='tied'.")
         check_memory(equation, steps, 1, width)
         tails = bool(rare_events) and layout == "tied"
+        formulation = formulation if tails else without_guess(formulation)
         survey = (
             problem if isinstance(problem, Survey) else survey_of(formulation, seed, steps, tails)
         )
@@ -282,7 +283,7 @@ class DeepFBSDE(keras.Model):
             "knots": policy.knots,
             "seed": self.seed,
             "dtype": self.dtype,
-            "rare_events": bool(policy.tails or policy.guide),
+            "rare_events": bool(policy.tails or policy.guessed.any()),
         }
 
     @classmethod

@@ -87,6 +87,12 @@ def stepwise(
         point, weights, *_ = policy.choice(moments, x, groups=steps, first_is_start=from_x0)
         fixed = point.map(tf.stop_gradient)
         driver = tf.stop_gradient(equation.driver(fixed))
+        if equation.midpoint:
+            arrived = end.records.arrival.x if equation.contract else x
+            x_after = tf.concat([arrived[scheme.batch :], end.x], 0)
+            driver = equation.step_driver(
+                fixed, x_after, sum(scheme.martingales(fixed, increments)), dt
+            )
         predicted = point.y + scheme.backward(point, increments, driver, dt, weights)
         if explores or (policy.tails and increments.jumps):
             # The tilt is no evidence about Z, so only the rest of dW may carry a gradient.
@@ -149,7 +155,7 @@ def _weighted(
     slopes = tf.stop_gradient(tf.math.divide_no_nan(2 * errors, unit))
     objective = tf.reduce_sum(slopes * misses) / x.shape[0]
     if "envelope" in policy.blocks:
-        guess = tf.reshape(finite(equation.final(x)), misses.shape)
+        guess = tf.reshape(finite(equation.first_guess(scheme.moments().t, x)), misses.shape)
         distance = tf.abs(chain.payoffs(gains) - guess) * chain.running
         sizes, weights = (
             tf.reshape(v, envelope.shape) for v in (distance * after[-1:] / before, before)

@@ -153,6 +153,7 @@ def _pilot(
             break
         last = equation.final(end.x) if equation.contract else end.payoff
         trend = (y.reshape(-1, n)[stand_ins(flows.running)].reshape(y.shape) - last.numpy()).mean(1)
+        trend *= ~equation.guessed
     if found is None or "y" not in equation.driver_reads or stable < STEEP:
         return found
     # A driver that is steep in Y can compound to a size that one pass gives no hint of.
@@ -179,7 +180,7 @@ def guessed_point(
     u = tf.tile(tf.constant(control[None], equation.dtype), [x.shape[0], 1])
     point = moment.at(x)._replace(u=u)
     if reads - {"u"}:
-        point = equation.at_rest(point.t, x, equation.final(x) + offset, u)._replace(
+        point = equation.at_rest(point.t, x, equation.first_guess(point.t, x) + offset, u)._replace(
             lead=point.lead
         )
     if reads & {"z", "r"}:
@@ -203,14 +204,15 @@ def _scales(
     visited, last, y, dated = point.x, end.x, flows.y, {}
     if equation.contract and end.passage:
         moved, to_come = mean_effects(equation, end, flows, grid)
-        dates = equation.contract.schedule.dates
+        dates, to_come = equation.contract.schedule.dates, to_come * ~equation.guessed
         dated = {"moved": moved, "to_come": to_come, "latest": np.append(dates[1:], dates[-1])}
         rows, periods = stand_ins(flows.running), periods_of(equation, grid)
         visited = tf.gather(visited, rows)
         last = tf.where(end.passage.arrival.running, last, visited[-len(last) :])
         y = (y - to_come[periods, None]).reshape(-1, equation.n)[rows].reshape(y.shape)
     seen = tf.concat([visited, last], 0)
-    x, g = seen.numpy(), finite(equation.final(seen)).numpy()
+    times = tf.constant(np.repeat(grid.nodes, len(last))[:, None], seen.dtype)
+    x, g = seen.numpy(), finite(equation.first_guess(times, seen)).numpy()
     x_std = unit_of(x)
     if equation.contract:
         periods = periods[np.append(rows, rows[-len(last) :]) // len(last)]
@@ -228,7 +230,7 @@ def _scales(
         slope=slope,
         index_std=unit_of(tf.matmul(x, slope.astype(x.dtype), transpose_b=True).numpy()),
         y0=flows.first.mean(0),
-        level=y[0].mean(0),
+        level=y[0].mean(0) * ~equation.guessed,
         y_std=y_std,
         # The floors keep the units of Z and R finite where Y is nearly certain, or jumps rare.
         spread=np.maximum(y[0].std(0), 0.1 * y_std),

@@ -85,24 +85,32 @@ def formulate(
         return _formulation(problem, functools.partial(capture, rates), as_format_1)
 
 
+def equation_for(kind: Any, captured: Captured) -> Any:
+    """An `Equation` of this class, with its structure proved and its coefficients tried."""
+    equation = kind(captured, prove_structure(captured))
+    try_coefficients(equation)
+    return kind(with_fitted_bases(equation), equation.structure) if captured.sizes.k else equation
+
+
 def _formulation(
     problem: Problem, capture: Callable[..., Captured], as_format_1: bool
 ) -> Formulation:
-    def made(kind: Any, captured: Captured) -> Any:
-        equation = kind(captured, prove_structure(captured))
-        try_coefficients(equation)
-        return (
-            kind(with_fitted_bases(equation), equation.structure) if captured.sizes.k else equation
-        )
-
     if not isinstance(problem, Control):
-        return Formulation(made(Equation, capture()))
+        return Formulation(equation_for(Equation, capture()))
     if not (problem.events or moves_rates(captured := capture())):
-        adjoint = made(Adjoint, captured)
+        adjoint = equation_for(Adjoint, captured)
         if as_format_1 or is_smooth(adjoint):
             return AdjointFormulation(adjoint)
     captured = capture(of_value=True)
-    return BellmanFormulation(made(Entropic if utility_of(captured) else Bellman, captured))
+    return BellmanFormulation(equation_for(Entropic if utility_of(captured) else Bellman, captured))
+
+
+def without_guess(formulation: Formulation) -> Formulation:
+    equation = formulation.equation
+    if not equation.problem.guess:
+        return formulation
+    problem = dataclasses.replace(equation.problem, guess=None)
+    return type(formulation)(type(equation)(problem, equation.structure))
 
 
 def _dated(timeline: Timeline, equation: Equation) -> Timeline:

@@ -36,6 +36,9 @@ ENVELOPE_STATES = 2**14
 LAST_STEPS = 24  # For the last pass, which must show the envelope close to the horizon too.
 POOR_FIT = 0.1  # Of a size in R's usual basis, in relative L2. R would be about as far off.
 NEGLIGIBLE = 1e-5  # Of the payoff's size, from the outermost marks.
+# Jumps to the horizon. Once a guess has hedged the payoff, the paths' weights would be most of the
+# noise. An estimate's first paths still meet about eight of these jumps.
+RARE_BESIDE_A_GUESS = 0.002
 REFITS = 2  # The first fit sees few important paths, and the second many.
 
 
@@ -54,7 +57,8 @@ def find_tails(
     equation, scales, grid = formulation.equation, found.scales, found.grid
     if not (equation.m or equation.l):
         return None
-    rare = equation.by_family(found.rates * equation.horizon < scout.RARE)
+    few = RARE_BESIDE_A_GUESS if equation.problem.guess else scout.RARE
+    rare = equation.by_family(found.rates * equation.horizon < few)
     reverts = found.stable_steps >= STEEP
     proposal = scout.wide_proposal(equation, scales, formulation.may_tilt, reverts)
     with np.errstate(all="ignore"):
@@ -121,7 +125,9 @@ def _sample(equation: Equation, proposal: Proposal, found: Pilot, seed: int, tur
     def by_step(values: tf.Tensor) -> Array:
         return values.numpy().reshape(steps, batch, *values.shape[1:])
 
-    z, r = equation.exposures(point, equation.jacobian(equation.final, x))
+    t = scheme.moments().t
+    slope = equation.jacobian(lambda v: equation.first_guess(equation.rows.copies(t), v), x)
+    z, r = equation.exposures(point, slope)
     gains = sum(scheme.martingales(point._replace(z=z, r=r), increments))
     unhedged = total - by_step(gains).sum(0, dtype=float, where=running[..., None])
     pieces = ((grid.nodes[:-1] + dt / 2) * PIECES // equation.horizon)[:, None] == range(PIECES)
@@ -139,7 +145,7 @@ def _sample(equation: Equation, proposal: Proposal, found: Pilot, seed: int, tur
         rounding = 64 * np.finfo(equation.dtype).eps * np.abs(total[sound])
         return np.where(np.abs(excess) > rounding, excess, 0)
 
-    g = by_step(finite(equation.final(x))).astype(float)
+    g = by_step(finite(equation.first_guess(t, x))).astype(float)
     if equation.contract:
         to_come = to_come - found.scales.to_come[periods_of(equation, grid), None]
     log_ratio = by_step(increments.log_ratio).astype(float)
