@@ -61,9 +61,8 @@ def netting_set(count: int = 20, dates: int = 1) -> fk.FBSDE:
         (kinds[i % 3], i % 5, random.uniform(85, 115), (-1) ** i * random.uniform(0.5, 2))
         for i in range(count)
     ]
-    trades = [(*trade, 1 - i % dates / dates) for i, trade in enumerate(trades)]
     return problems.xva(
-        trades,
+        [(*trade, 1 - i % dates / dates) for i, trade in enumerate(trades)],
         spots=[100] * 5,
         vols=[0.2, 0.25, 0.3, 0.2, 0.35],
         correlation=0.4,

@@ -23,6 +23,7 @@ from experiments import (
     errors,
     families,
     pages,
+    risk,
 )
 
 CASES = cases.LIBRARY | cases.VARIANTS | cases.CONTRACTS | cases.VECTOR_MARKS | cases.CONTROLS
@@ -32,7 +33,8 @@ ONLY = flags.DEFINE_string(
 )
 PARTS = flags.DEFINE_list(
     "parts",
-    "library,random,contracts,random_contracts,vector_marks,random_crashes,controls,random_controls",
+    "library,random,contracts,random_contracts,vector_marks,random_crashes,controls,"
+    "random_controls,risk",
     "Which tables to make.",
 )
 DRAW_SEED = flags.DEFINE_integer("draw_seed", 1, "Fixes the random problems.")
@@ -179,6 +181,11 @@ def random(pool: Pool, among: list[Any]) -> tuple[str, list[str]]:
     return coverage.report(pool, chosen, DRAWS.value, DRAW_SEED.value) if chosen else ("", [])
 
 
+def random_risk(pool: Pool) -> tuple[str, list[str]]:
+    chosen = [k for k, f in enumerate(risk.FAMILIES) if re.search(ONLY.value or "", f.__name__)]
+    return risk.report(pool, chosen, DRAWS.value, DRAW_SEED.value) if chosen else ("", [])
+
+
 def main(_: list[str]) -> None:
     broken = []
     parts: dict[str, Callable[[Pool], tuple[str, list[str]]]] = {
@@ -190,6 +197,7 @@ def main(_: list[str]) -> None:
         "random_crashes": lambda pool: random(pool, crashes.FAMILIES),
         "controls": lambda pool: fixed_cases(pool, cases.CONTROLS),
         "random_controls": lambda pool: random(pool, controls.FAMILIES),
+        "risk": random_risk,
     }
     with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count() or 1)) as pool:
         for part in PARTS.value:

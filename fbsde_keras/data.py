@@ -47,6 +47,13 @@ def standing_for(data: Sequence[Data], arguments: Sequence[Tensor]) -> Iterator[
         _ARGUMENTS.reset(token)
 
 
+@contextlib.contextmanager
+def at_once() -> Iterator[None]:
+    """Within this block operations run eagerly, even while a program is being traced."""
+    with tf.init_scope(), standing_for([], []):
+        yield
+
+
 def _aligned(array: Array) -> Array:
     """A copy."""
     memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)

@@ -12,10 +12,16 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import fbsde_keras as fk
+from fbsde_keras.estimate.derivatives import check_order
+from fbsde_keras.results import report
+from fbsde_keras.results.greeks import Estimated
 from fbsde_keras.results.plots import check_figure_path
 from fbsde_keras.serving.export import check_replaceable
 
+GREEKS = ("gradient", "hessian")
 PROBLEMS = (fk.FBSDE, fk.Control)
 
 
@@ -37,6 +43,7 @@ def solve(
     plot: str | None,
     export: str | None,
     json: bool,
+    greeks: int,
     **options: Any,
 ) -> bool:
     """Solves, prints and writes. Returns whether it converged."""
@@ -49,19 +56,37 @@ def solve(
     with contextlib.redirect_stdout(sys.stderr):
         made = _make(problem, dict(map(_parameter, parameters)))
         reference = made.reference.y0 if getattr(made, "reference", None) else None
+        x0 = made.x0.centre if isinstance(made.x0, fk.Box) else made.x0
+        check_order(len(x0), greeks)
         solution = fk.solve(made, reference=reference, **options)
+    found = {name: solution.estimate(0, x0, k + 1) for k, name in enumerate(GREEKS[:greeks])}
     if json:
         known = {} if reference is None else {"reference": reference.tolist()}
-        print(json_module.dumps({**solution.summary(), **known}), flush=True)
+        print(json_module.dumps({**solution.summary(), **known, **_plain(found)}), flush=True)
     else:
         print(solution, flush=True)
+        for name, each in found.items():
+            rows = report.entries(name, *(v[0].squeeze() for v in each[:2]))
+            print(report.table(rows + [("", limit) for limit in each.limits]), flush=True)
         if reference is not None:
             print("The known Y0 is", ", ".join(f"{v:.7g}" for v in reference[:6]), flush=True)
     if export is not None:
         solution.export(export)
     if plot is not None:
         solution.plot(plot)
-    return solution.converged
+    return solution.converged and all(each.converged for each in found.values())
+
+
+def _plain(found: dict[str, Estimated]) -> dict[str, Any]:
+    """For JSON, which has null and no NaN."""
+
+    def listed(values: Any) -> Any:
+        return np.ma.masked_invalid(values).tolist()
+
+    return {
+        name: each._asdict() | {"value": listed(each.value[0]), "error": listed(each.error[0])}
+        for name, each in found.items()
+    }
 
 
 def _parameter(word: str) -> tuple[str, Any]:

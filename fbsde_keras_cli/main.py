@@ -37,6 +37,13 @@ def parser() -> argparse.ArgumentParser:
     add("--max_paths", type=float, help="budget for the estimate (default: a few minutes' worth)")
     add("--dtype", choices=["float32", "float64"], help="precision (default float32)")
     add("--directory", help="folder for TensorBoard events and checkpoints; resumes a run there")
+    add(
+        "--greeks",
+        type=int,
+        choices=[1, 2],
+        default=0,
+        help="1: the gradient at x0; 2: its Hessian too",
+    )
     add("--plot", metavar="FILE", default=None, help="save a figure, such as run.png")
     add("--export", metavar="FOLDER", default=None, help="write a SavedModel")
     add("--json", action="store_true", default=False, help="print the result as JSON")

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fbsde_keras.errors import Array, DivergenceError
-from fbsde_keras.estimate.estimator import Estimator, Goal
+from fbsde_keras.estimate.estimator import AIM, Estimator, Goal
 from fbsde_keras.estimate.origin import Origin
-from fbsde_keras.estimate.stencil import Probe, Stencil, width_bias
+from fbsde_keras.estimate.stencil import RICHARDSON, Probe, Stencil, width_bias
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.jumps import RateError
 
-# The first width for each order, in `Place.lengths`. A higher order divides the noise by more of it.
+# The first width for each order, in `Place.lengths`. Higher orders have more noise to average.
 WIDTH = {0: 1.0, 1: 0.45, 2: 0.65, 3: 0.7}
 MOST_HALVINGS, MOST_TO_FIT = 5, 12  # Of the width: to cut its bias, and to keep clear of an edge.
 WIDTH_SHARE = 0.3  # Of the tolerance, for that bias.
@@ -25,6 +25,7 @@ MOST_LEADS = 2  # Up to this many components of Y, their guessed gradients get p
 RANDOM_WIDTH = 0.03  # In each component. Its square is the relative bias, at most.
 SMALL_ENTRY = 0.5  # Of the root mean square entry. Smaller ones are measured against that.
 BIAS_STEEPNESS = 2.0  # How much faster a bias may change with x than Y's own scale suggests.
+CHEAP = 0.07  # Of the budget: a few seconds.
 UNWATCHED = 1e30  # A size at which a column always meets its tolerance.
 
 
@@ -43,6 +44,22 @@ class Place(NamedTuple):
     value: Array
     slope: Array
     bias: Array
+
+
+class Effort(NamedTuple):
+    """What an estimate must reach, and what it may spend.
+
+    Attributes:
+        budget: Its share of an estimate's usual work.
+        finer: It aims at up to so many times less error, as far as that is cheap.
+    """
+
+    goal: Goal
+    budget: float = 1.0
+    finer: float = 1.0
+
+    def shared(self, parts: float) -> "Effort":
+        return self._replace(budget=self.budget / parts)
 
 
 class Derivatives(NamedTuple):
@@ -65,17 +82,16 @@ def check_order(d: int, order: int) -> None:
 
 
 def derivatives(
-    origin: Origin, probe: Probe, place: Place, order: int, goal: Goal, budget: float
+    origin: Origin, probe: Probe, place: Place, order: int, effort: Effort
 ) -> Derivatives:
-    """`budget` is the share of an estimate's usual work that all entries may take together."""
     d, n = len(origin.x), len(place.value)
     if order == 1 and d > MOST_ONE_BY_ONE:
         # If X can't move along some component, such as a flag, each must be tried by itself.
         with contextlib.suppress(DivergenceError, RateError):
-            return _wide_gradient(origin, probe, place, goal, budget)
+            return _wide_gradient(origin, probe, place, effort)
     indices, axes = _indices(d, order), np.diag(place.lengths)
-    share = budget / len(indices)
-    entries = [_Entry(origin, probe, place, axes[list(each)], goal, share) for each in indices]
+    share = effort.shared(len(indices))
+    entries = [_Entry(origin, probe, place, axes[list(each)], share) for each in indices]
     sizes = np.nan_to_num([each.value for each in entries])
     value, error = np.zeros((2, n, *[d] * order))
     limits = []
@@ -92,10 +108,10 @@ class _Entry:
     """The mixed derivative along some `ways` [order, d], in their units. It samples at once."""
 
     def __init__(
-        self, origin: Origin, probe: Probe, place: Place, ways: Array, goal: Goal, budget: float
+        self, origin: Origin, probe: Probe, place: Place, ways: Array, effort: Effort
     ) -> None:
         self._origin, self._probe, self._place, self._ways = origin, probe, place, ways
-        self._goal, self._budget, self._n = goal, budget, len(place.value)
+        self._effort, self._n = effort, len(place.value)
         self._width, self._least = WIDTH[len(ways)], np.zeros(self._n)
         self._estimator: Estimator | None = None
         for _ in range(MOST_TO_FIT):
@@ -116,13 +132,15 @@ class _Entry:
         """An entry that is smaller than `least` [n] is measured against that."""
         self._least, halvings, sharp = least, 0, False
         while estimator := self._estimator:
+            if not sharp:
+                _aim(estimator, self._effort)
             bias, clear = self._width_bias(estimator)
             estimator.floor[: self._n] = self._rounding + bias
-            if (clear > WIDTH_SHARE * estimator.tolerance[: self._n]).any():
-                if halvings < MOST_HALVINGS:
-                    self._width, halvings, sharp = self._width / 2, halvings + 1, False
-                    self._start()
-                    continue
+            too_wide = (clear > WIDTH_SHARE * estimator.tolerance[: self._n]).any()
+            if too_wide and halvings < MOST_HALVINGS:
+                self._width, halvings, sharp = self._width / 2, halvings + 1, False
+                self._start()
+                continue
             if sharp:
                 return
             estimator.floor[: self._n] = self._rounding + clear
@@ -130,12 +148,13 @@ class _Entry:
             sharp = True
 
     def limits(self, name: str) -> list[str]:
-        if self._estimator is None or (self.error <= self._estimator.tolerance[: self._n]).all():
+        if self._estimator is None:
             return []
-        reached = np.max(self.error / self._estimator.tolerance[: self._n]) * self._goal.rtol
-        return [
-            f"The error of {name} is {reached:.2g} of its size, where {self._goal.rtol:g} passes."
-        ]
+        self._estimator.goal = goal = self._effort.goal
+        if (self.error <= (tolerance := self._estimator.tolerance[: self._n])).all():
+            return []
+        reached = goal.rtol * np.max(self.error / (tolerance + 1e-300))
+        return [f"The error of {name} is {reached:.2g} of its size, where {goal.rtol:g} passes."]
 
     @property
     def _undefined(self) -> Array:
@@ -158,30 +177,33 @@ class _Entry:
         def sample(first: int, grid: Grid) -> Array:
             return np.hstack(list(stencil.apply(self._probe, first, grid)))
 
-        spread = np.tile(_usual_change(place), 3)
+        spread = np.tile(_usual_change(place), len(RICHARDSON))
         try:
-            found = self._origin.estimator(sample, self._goal, spread, len(stencil.moves))
+            found = self._origin.estimator(sample, self._effort.goal, spread, len(stencil.moves))
         except (DivergenceError, RateError):
             if not len(self._ways):
                 raise
             self._estimator = None
             return
-        found.size = lambda v: np.append(np.maximum(abs(v[:n]), self._least), [UNWATCHED] * 2 * n)
-        found.bias[:n], found.budget = place.bias * BIAS_STEEPNESS ** len(self._ways), self._budget
+        checks = np.full(len(spread) - n, UNWATCHED)
+        found.size = lambda v: np.append(np.maximum(np.abs(v[:n]), self._least), checks)
+        found.bias[:n] = place.bias * BIAS_STEEPNESS ** len(self._ways)
         self._estimator = found
 
     def _width_bias(self, estimator: Estimator) -> tuple[Array, Array]:
         """A bound on it, and the part of that which noise can't explain."""
         found = estimator.ladder.estimate(0 * estimator.floor)
-        (_, last, earlier), noise = (np.split(np.abs(v), 3) for v in (found.value, found.sampling))
+        sizes, noise = (np.split(np.abs(v), len(RICHARDSON)) for v in (found.value, found.sampling))
+        _, last, earlier, missed = sizes
         clear, likely = (np.maximum(last - k * noise[1] - self._rounding, 0) for k in (1.5, 0.5))
-        bias = width_bias(likely, earlier + noise[2], self._width)
-        return bias, width_bias(clear, np.maximum(earlier, 2 * clear), self._width)
+        missed = 2 * np.maximum(missed - 1.5 * noise[3] - 8 * self._rounding, 0)
+        bound = width_bias(likely, earlier + noise[2], self._width)
+        return bound + missed, width_bias(
+            clear, np.maximum(earlier, 2 * clear), self._width
+        ) + missed
 
 
-def _wide_gradient(
-    origin: Origin, probe: Probe, place: Place, goal: Goal, budget: float
-) -> Derivatives:
+def _wide_gradient(origin: Origin, probe: Probe, place: Place, effort: Effort) -> Derivatives:
     """Along the guessed gradients, and across them in a random direction for each path.
 
     A move across them leaves Y nearly unchanged on every path, and so has very little noise.
@@ -190,7 +212,7 @@ def _wide_gradient(
     guess = place.slope * lengths
     leads = np.linalg.qr(guess.T)[0].T[: n * (n <= MOST_LEADS)]
     ahead = [
-        _Entry(origin, probe, place, (each * lengths)[None], goal, budget / 4) for each in leads
+        _Entry(origin, probe, place, (each * lengths)[None], effort.shared(2)) for each in leads
     ]
     value, error, limits = np.zeros((n, d)), np.zeros((n, d)), []
     for lead, entry in zip(leads, ahead, strict=True):
@@ -209,21 +231,32 @@ def _wide_gradient(
         surprise = (up - down) / (2 * width) - ways @ across.T
         return (across + surprise[:, :, None] * ways[:, None]).reshape(len(ways), -1)
 
-    rest = origin.estimator(sample, goal, np.repeat(_usual_change(place), d), 2)
+    rest = origin.estimator(sample, effort.goal, np.repeat(_usual_change(place), d), 2)
 
     def typical(found: Array) -> Array:
         whole = value + found.reshape(n, d)
         return np.repeat(np.sqrt(np.square(whole).mean(1)), d)
 
-    rest.size, rest.budget = typical, budget
+    rest.size = typical
     rest.bias = np.repeat(place.bias, d) * BIAS_STEEPNESS / d**0.5
     rest.floor = width**2 * typical(rest.estimate.value) / 2
+    _aim(rest, effort._replace(finer=1))
     rest.sharpen()
     found = rest.estimate
     if np.linalg.norm(found.error) > np.linalg.norm(rest.tolerance):
-        limits.append(f"The error of the gradient is over {goal.rtol:g} of its length.")
+        limits.append(f"The error of the gradient is over {effort.goal.rtol:g} of its length.")
     value, error = value + found.value.reshape(n, d), np.hypot(error, found.error.reshape(n, d))
     return Derivatives(value / lengths, error / lengths, limits)
+
+
+def _aim(estimator: Estimator, effort: Effort) -> None:
+    """Sets the tightest goal that the `effort` asks for and that is cheap."""
+    estimator.goal, estimator.budget = effort.goal, effort.budget
+    tolerance = estimator.tolerance
+    noisy = np.sqrt(estimator.paths_needed(AIM * tolerance) / (CHEAP * estimator.most_paths))
+    biased = np.max(2 * estimator.learned / (tolerance + 1e-300))
+    share = float(np.clip(max(noisy, biased), 1 / effort.finer, 1))
+    estimator.goal = effort.goal._replace(rtol=share * effort.goal.rtol)
 
 
 def _indices(d: int, order: int) -> list[tuple[int, ...]]:

@@ -55,7 +55,7 @@ class Estimator:
         report: Callable[[str], None],
     ) -> None:
         """`spread` is the quantity's size should it be zero; `work` is for one step of one path."""
-        self._goal, self._spread, self._work, self._report = goal, spread, work, report
+        self.goal, self._spread, self._work, self._report = goal, spread, work, report
         self.bias, self.loss, self.floor, self.scatter, self.unseen = np.zeros((5, len(spread)))
         self.size: Callable[[Array], Array] = np.abs
         self.unit = self.budget = 1.0
@@ -83,12 +83,12 @@ class Estimator:
         # Bias must not count here, or a poor model would make any value look like zero.
         zero = size <= 2 * (estimate.noise + self.floor)
         size = np.where(zero, np.maximum(size, self._spread), size)
-        return np.maximum(self._goal.rtol * size, self._goal.atol / self.unit) + self.unseen
+        return np.maximum(self.goal.rtol * size, self.goal.atol / self.unit) + self.unseen
 
     @property
     def most_paths(self) -> float:
         work = self.budget * DEFAULT_WORK
-        return self._goal.max_paths or work / (self.ladder.steps_per_path * self._work)
+        return self.goal.max_paths or work / (self.ladder.steps_per_path * self._work)
 
     def paths_needed(self, error: Array) -> float:
         """To bring every component's noise down to `error`."""
@@ -141,8 +141,8 @@ class Estimator:
         which = f"{name}[{k}]" if len(over) > 1 else name
         reached = estimate.error[k] / (self.tolerance[k] * AIM)
         looser = f"set atol={_up(estimate.error[k] / AIM * self.unit):g}"
-        if self.tolerance[k] > self._goal.atol / self.unit and reached * self._goal.rtol < 0.5:
-            looser = f"loosen rtol to {_up(reached * self._goal.rtol):g}"
+        if self.tolerance[k] > self.goal.atol / self.unit and reached * self.goal.rtol < 0.5:
+            looser = f"loosen rtol to {_up(reached * self.goal.rtol):g}"
         # The step bias that shows may be noise, which more paths would remove.
         noise = self.ladder.estimate(self.floor).noise - self.ladder.clear_step_bias
         wanted = _up(max(2 * estimate.paths, 2 * self.paths_needed(self._room())))

@@ -1,7 +1,7 @@
 """Derivatives in x, from central differences of hedged samples on common paths.
 
 The samples are unbiased at every state, so a difference holds across kinks, steps, jumps and
-events, where a derivative along the path would not. Three widths show the difference's own bias.
+events, where a derivative along the path would not. Four widths show the difference's own bias.
 """
 
 import collections
@@ -16,15 +16,21 @@ from fbsde_keras.simulate.grid import Grid
 
 # Samples [B, n] for a first path and a grid, from a state that is moved by [d] or [B, d].
 Probe = Callable[[int, Grid, Array], Array]
-WIDTHS = (1, 2, 3)
-# Richardson's weights for those widths: the estimate, of order 6 in the width; what that adds to the
-# one of order 4; and what that one adds to the one of order 2.
-RICHARDSON = np.array([[3 / 2, -3 / 5, 1 / 10], [1 / 6, -4 / 15, 1 / 10], [1 / 3, -1 / 3, 0]])
-SLOWEST_FALL = 0.8  # From one order to the next. Even a kink within reach falls faster.
+WIDTHS = (1, 2, 3, 1 / 2)
+RICHARDSON = np.array(
+    [
+        [3 / 2, -3 / 5, 1 / 10, 0],  # The estimate, of order 6 in the width.
+        [1 / 6, -4 / 15, 1 / 10, 0],  # What that adds to the one of order 4.
+        [1 / 3, -1 / 3, 0, 0],  # What that one adds to the one of order 2.
+        # What the half width would add. It is noisy, but shows a bend that the others step over.
+        [-2 / 1, 16 / 25, -18 / 175, 256 / 175],
+    ]
+)
+SLOWEST_FALL = 0.6  # From one order to the next, as beside a kink.
 
 
 class Stencil(NamedTuple):
-    """Moves of the state [P, ..., d], and their weights [3, P] in the rows of `RICHARDSON`."""
+    """Moves of the state [P, ..., d], and their weights [4, P] in the rows of `RICHARDSON`."""
 
     moves: Array
     weights: Array
@@ -54,7 +60,7 @@ class Stencil(NamedTuple):
         return cls(np.array(moves), np.array(list(table.values())).T)
 
     def apply(self, probe: Probe, first: int, grid: Grid) -> Array:
-        """[3, B, n]."""
+        """[4, B, n]."""
         values = np.array([probe(first, grid, move) for move in self.moves])
         # The weights of a derivative add up to 0 only to rounding.
         return np.tensordot(self.weights, values - values[0] * (len(values) > 1), 1)

@@ -76,7 +76,7 @@ class Formulation:
     def training_starts(self, policy: Policy, scheme: Scheme) -> Tensor:
         """Where training paths start, [B, d]; or None for x0 or its box.
 
-        A component that stands for a parameter is scattered, or the blocks would see no slope in it.
+        A component that is a parameter is scattered, or the blocks would see no slope in it.
         """
         equation = self.equation
         if not equation.parameters.any():

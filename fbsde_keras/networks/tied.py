@@ -33,7 +33,7 @@ class TiedPolicy(Policy):
         super().__init__(*args)
         equation, n = self.equation, self.equation.n
         guesses = 2 + sum(each.slopes for each in (self.extremes, self.calendar) if each)
-        self._borrows = self.guessed.any() and not self.guessed.all()
+        self._borrows = bool(self.guessed.any() and not self.guessed.all())
         guesses += self.by_returns + self._borrows
         z_entries = equation.rows.stored * equation.m
         several = equation.m > 1 and not equation.rows.separable

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from fbsde_keras import runtime
 from fbsde_keras.capture.graph import Read
-from fbsde_keras.data import Data
+from fbsde_keras.data import Data, at_once
 from fbsde_keras.errors import Array
 from fbsde_keras.problem.boundaries import Boundaries, find_boundaries, find_proportional
 from fbsde_keras.problem.captured import Captured, check_size
@@ -249,7 +249,7 @@ class Equation:
         """For which components of Y the problem has a guess, [n]."""
         if not self.problem.guess:
             return np.zeros(self.n, bool)
-        with tf.init_scope():
+        with at_once():
             return np.any(self.evaluate(self.problem.guess, self.probes(16)) != 0, 0)
 
     @property
@@ -278,13 +278,13 @@ class Equation:
         """The components that never move, and on which the problem depends smoothly, [d]."""
         terms = [
             *self.problem.coefficients,
-            *(self.problem.schedule.terms if self.contract else ()),
+            *(self.contract.schedule.terms if self.contract else ()),
         ]
         found = np.isin(range(self.d), self.structure.still) & (self.x0 != 0)
         found &= self.box.low == self.box.high
         if not found.any() or any(term.graph.switches_on("x") for term in terms):
             return np.zeros(self.d, bool)
-        with tf.init_scope():
+        with at_once():
             probes = self.complete(self.probes(16))
             x = np.where(found, self.x0 * np.resize([0.8, 1.2], (16, 1)), self.x0)
             probes = probes._replace(x=tf.constant(x, self.dtype))

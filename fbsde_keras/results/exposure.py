@@ -82,12 +82,11 @@ def exposure(
     )
 
     def on_date(k: int) -> tuple[Array, Array]:
-        outer = [_Outer(*(v[:, k] for v in each)) for each in (coarse, fine)]
-        return _figures(*outer, *_block_errors(greeks, distinct[k], outer[1], k), levels)
+        rough, sharp = (_Outer(*(v[:, k] for v in each)) for each in (coarse, fine))
+        return _figures(rough, sharp, *_block_errors(greeks, distinct[k], sharp, k), levels)
 
-    values, errors = np.moveaxis(list(side_by_side(on_date, range(len(distinct)))), 0, 2)[
-        :, :, order
-    ]
+    found = np.array(list(side_by_side(on_date, range(len(distinct)))))
+    values, errors = np.moveaxis(found[order], 0, 2)
     if endpoints.equation.structure.non_negative:
         values = np.maximum(values, 0)
     means = np.maximum(values[0], 0), np.minimum(values[1], 0)

@@ -12,6 +12,7 @@ from fbsde_keras.estimate.audit import audit
 from fbsde_keras.estimate.derivatives import (
     MOST_ONE_BY_ONE,
     Derivatives,
+    Effort,
     Place,
     check_order,
     derivatives,
@@ -35,22 +36,23 @@ from fbsde_keras.solver.fresh import solve_captured
 from fbsde_keras.solver.pool import side_by_side
 from fbsde_keras.solver.settings import Settings
 
-# Default tolerances, over the solve's. A gradient's grows with the root of its entries, up to the
-# second number, which is also a Hessian's.
-FOR_GRADIENT, LOOSEST = 2, 10
+# For Y, its gradient and its Hessian: the default tolerance over the solve's, and how many times
+# finer the estimate goes where that is cheap.
+DEFAULTS = ((1, 1), (10, 5), (30, 3))
 MOST_RTOL = 0.05
 # In steps of one path. Sampling that would cost more than this is slower than training afresh.
 COST_OF_A_SOLVE = 1e8
 # Where no noise moves a component: of the range that paths cover, or else of its own size.
-QUIET_RANGE, QUIET_SIZE = 1 / 8, 0.1
-# For the fast gradient at the start: the tolerance of each order, its share of an estimate's usual
-# work, and the most components for which its own slope is corrected too.
-ANCHOR_RTOL, ANCHOR_BUDGET, MOST_BENT = {1: 0.01, 2: 0.05}, 0.02, 2
+QUIET_RANGE, QUIET_SIZE = 1 / 8, 0.2
+# For the fast gradient at the start: its share of an estimate's usual work, and the most components
+# for which its own slope is corrected too.
+ANCHOR_BUDGET, MOST_BENT = 0.05, 2
+DYING_NOISE = 3  # Paths near a boundary have so many times less noise, and Y bends as sharply.
 CLEARANCE = 0.75  # Of the way to a boundary or to zero, which no move goes beyond.
 
 
 class Estimated(NamedTuple):
-    """Values and their 95% half-widths. `limits` has a sentence for each tolerance that was missed."""
+    """Values and their 95% half-widths; and a sentence for each tolerance that was missed."""
 
     value: Array
     error: Array
@@ -86,60 +88,74 @@ class Greeks:
         """At the times [B] and states [B, d]."""
         d = self.equation.d
         check_order(d, order + self._of_value)
-        looser = [1, min(FOR_GRADIENT * d**0.5, LOOSEST), LOOSEST][order]
-        rtol = rtol or max(self.settings.rtol, min(MOST_RTOL, looser * self.settings.rtol))
+        effort = self.effort(rtol, *DEFAULTS[order])
         if schedule := self.equation.problem.schedule:
             t = schedule.snapped(t)
-        found = [self.at(*state, order, rtol) for state in zip(t, x, strict=True)]
+        found = [self.at(*state, order, effort) for state in zip(t, x, strict=True)]
         shape = (len(x), len(self.answer.verdict.y0.value), *[d] * order)
         value, error = (np.reshape([each[k] for each in found], shape) for k in (0, 1))
         limits = [f"State {k}: {text}" for k, each in enumerate(found) for text in each.limits]
         return Estimated(value, error, not limits, limits)
 
-    def anchor(self) -> Anchor | None:
-        """A quick estimate of the derivatives at the start. The blocks move only as far as it must."""
-        equation, x0 = self.equation, self.equation.x0
+    def effort(self, rtol: float | None, looser: float, finer: float) -> Effort:
+        """For a user's tolerance, or else for one that is `looser` than the solve's."""
+        goal = self.settings.goal
+        if rtol is not None:
+            return Effort(goal._replace(rtol=rtol))
+        loose = max(goal.rtol, min(MOST_RTOL, looser * goal.rtol))
+        return Effort(goal._replace(rtol=loose), finer=max(1, loose / (looser * goal.rtol) * finer))
+
+    def anchor(self, bent: bool) -> Anchor | None:
+        """For the fast gradient at x0; and if it is to be `bent`, also for states beside x0."""
+        equation = self.equation
         wide = self._of_value and equation.d > MOST_ONE_BY_ONE
         if wide or not isinstance(self._endpoints.policy, Policy):
             return None
-        lengths, budget = self._lengths(0.0, x0), ANCHOR_BUDGET
-        moves = np.vstack([0 * x0, *(side * np.diag(lengths) / 50 for side in (1, -1))])
-        bends = equation.d <= MOST_BENT and not self._of_value
-        states = self._tensors(0.0, x0 + moves[: None if bends else 1])
-        slopes = np.asarray(self._endpoints.gradient(*states)["gradient"], float)
+        bends = bent and equation.d <= MOST_BENT and not self._of_value
+        bend = self._bend_error if bends else np.zeros((*self._slope_error.shape, 0))
+        return Anchor(self._slope_error, bend, self._lengths(0.0, equation.x0))
 
-        def correction(guess: Array, order: int) -> Array:
-            rtol = max(ANCHOR_RTOL[order], self.settings.rtol)
-            value, error, _ = self.at(0.0, x0, order, rtol, budget)
-            return np.nan_to_num(np.clip(guess, value - error / 2, value + error / 2) - guess)
+    @functools.cached_property
+    def _slope_error(self) -> Array:
+        return self._correction(self._block_slopes(0 * self.equation.x0[None])[0], 1)
 
-        bend = np.zeros((*slopes[0].shape, 0))
-        if bends:
-            up, down = np.split(slopes[1:], 2)
-            bend = correction(np.moveaxis(up - down, 0, -1) * 25 / lengths, 2)
-        return Anchor(correction(slopes[0], 1), bend, lengths)
+    @functools.cached_property
+    def _bend_error(self) -> Array:
+        steps = self._lengths(0.0, self.equation.x0) / 50
+        change = self._block_slopes(np.diag(steps)) - self._block_slopes(-np.diag(steps))
+        return self._correction(np.moveaxis(change, 0, -1) / (2 * steps), 2)
 
-    def at(self, t: float, x: Array, order: int, rtol: float, budget: float = 1.0) -> Derivatives:
+    def _block_slopes(self, moves: Array) -> Array:
+        states = self._tensors(0.0, self.equation.x0 + moves)
+        return np.asarray(self._endpoints.gradient(*states)["gradient"], float)
+
+    def _correction(self, guess: Array, order: int) -> Array:
+        """From a quick estimate. The guess has no noise, and moves only as far as it must."""
+        effort = self.effort(None, DEFAULTS[order][0], 1)._replace(budget=ANCHOR_BUDGET)
+        value, error, _ = self.at(0.0, self.equation.x0, order, effort)
+        return np.nan_to_num(np.clip(guess, value - error / 2, value + error / 2) - guess)
+
+    def at(self, t: float, x: Array, order: int, effort: Effort) -> Derivatives:
         equation, verdict = self.equation, self.answer.verdict
         if t >= equation.horizon * (1 - np.finfo(equation.dtype).eps):
-            return self._at_horizon(x, order, rtol)
+            return self._at_horizon(x, order, effort)
         at_start = t == 0 and np.array_equal(x, equation.x0)
-        own_rtol = self.settings.rtol if order or self._of_value else rtol
+        own_rtol = self.settings.rtol if order or self._of_value else effort.goal.rtol
         if isinstance(self._endpoints.policy, Policy) and self._endpoints.visited(t, x):
             origin, y = self.origin(t, x, own_rtol)
             if at_start and own_rtol >= self.settings.rtol:
                 y.bias = self.bias
                 if not (order or self._of_value):  # The solve has this, with its gap.
                     return Derivatives(verdict.y0.value, verdict.y0.error, verdict.limits)
-                return self._sampled(origin, y, order, rtol, budget)
+                return self._sampled(origin, y, order, effort)
             if self._will_do(origin, y):
-                return self._sampled(origin, y, order, rtol, budget)
+                return self._sampled(origin, y, order, effort)
         settings = dataclasses.replace(self.settings, rtol=own_rtol, replicas=1)
         answer = solve_captured(
             self.answer.formulation, restarted(equation.problem, t, x), settings
         )
         local = Greeks(answer, Endpoints(answer.policy, answer.grid), settings)
-        found = local.at(0.0, x, order, rtol, budget)
+        found = local.at(0.0, x, order, effort)
         return found._replace(limits=list(dict.fromkeys(answer.verdict.limits + found.limits)))
 
     def origin(self, t: float, x: Array, rtol: float) -> tuple[Origin, Estimator]:
@@ -198,11 +214,9 @@ class Greeks:
     def _has_ended(self, origin: Origin) -> bool:
         return not self._status(origin.timeline.times[0], origin.x[None])[0, 0]
 
-    def _sampled(
-        self, origin: Origin, y: Estimator, order: int, rtol: float, budget: float
-    ) -> Derivatives:
+    def _sampled(self, origin: Origin, y: Estimator, order: int, effort: Effort) -> Derivatives:
         t, x = origin.timeline.times[0], origin.x
-        place, goal = self.place(t, x, y.learned), self.settings.goal._replace(rtol=rtol)
+        place = self.place(t, x, y.learned)
         if not (order or self._of_value):
             y.floor = (
                 4
@@ -211,11 +225,11 @@ class Greeks:
             )
             y.sharpen()
             return Derivatives(y.estimate.value, y.estimate.error, y.limits("Y"))
-        goal = goal._replace(atol=0.0)
-        found = derivatives(origin, self.probe(origin), place, order + self._of_value, goal, budget)
+        effort = effort._replace(goal=effort.goal._replace(atol=0.0))
+        found = derivatives(origin, self.probe(origin), place, order + self._of_value, effort)
         return self._as_y(found)
 
-    def _at_horizon(self, x: Array, order: int, rtol: float) -> Derivatives:
+    def _at_horizon(self, x: Array, order: int, effort: Effort) -> Derivatives:
         """There Y is the payoff itself, and its samples have no noise."""
         equation, horizon = self.equation, self.equation.horizon
 
@@ -230,8 +244,8 @@ class Greeks:
 
         origin = Origin(self.sampler, self.answer.timeline, x, 1, map)
         place = self.place(horizon, x, np.zeros(equation.n))
-        goal = self.settings.goal._replace(rtol=rtol, max_paths=self.sampler.batch * 8)
-        return self._as_y(derivatives(origin, probe, place, order + self._of_value, goal, 1.0))
+        exact = Effort(effort.goal._replace(rtol=effort.goal.rtol / effort.finer, max_paths=1))
+        return self._as_y(derivatives(origin, probe, place, order + self._of_value, exact))
 
     def _as_y(self, found: Derivatives) -> Derivatives:
         """A control's Y is the gradient of its value."""
@@ -250,6 +264,11 @@ class Greeks:
         low, high = (np.asarray(end[0], float) for end in self._endpoints.regions[0].at(time))
         quiet = np.where(high > low, QUIET_RANGE * (high - low), QUIET_SIZE * np.abs(x))
         lengths = np.where(noisy > 0, noisy, np.where(quiet > 0, quiet, QUIET_SIZE))
+        if equation.boundaries:
+            components, least, most = equation.boundaries
+            room = np.minimum(x[list(components)] - least.array, most.array - x[list(components)])
+            lengths /= DYING_NOISE
+            lengths[list(components)] = np.where(room > 0, room / 2, lengths[list(components)])
         return lengths if left > 0 else lengths / 100
 
     def _fits(self, t: float, x: Array, moves: Array) -> bool:

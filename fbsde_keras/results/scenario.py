@@ -7,16 +7,17 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras.errors import Array, DivergenceError
-from fbsde_keras.estimate.derivatives import Derivatives, derivatives
+from fbsde_keras.estimate.derivatives import Derivatives, Effort, derivatives
 from fbsde_keras.estimate.origin import Origin
 from fbsde_keras.estimate.sampling import ValueSampler
+from fbsde_keras.estimate.stencil import RICHARDSON
 from fbsde_keras.networks.policy import Policy
 from fbsde_keras.networks.tied import TiedPolicy
 from fbsde_keras.problem.bellman import Bellman
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.schedule import EXERCISE
 from fbsde_keras.problem.statement import Problem
-from fbsde_keras.results.greeks import LOOSEST, MOST_RTOL, Greeks
+from fbsde_keras.results.greeks import Greeks
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.jumps import RateError
 from fbsde_keras.solver.assessment import Assessor
@@ -25,11 +26,11 @@ from fbsde_keras.train import scout
 from fbsde_keras.train.deep_fbsde import DeepFBSDE
 from fbsde_keras.train.survey import Survey, formulate, survey_of
 
+DEFAULT = 30, 3  # The tolerance of a change over the solve's, and how much finer if that is cheap.
 # Of what the solve allows in Y0. A change is not measured more finely than that.
 FINEST_CHANGE = 0.1
 # Both estimates have the same blocks, so most of their bias cancels. This much of it may not.
 UNSHARED_BIAS = 0.25
-BUDGET = 0.25  # Of an estimate's usual work. Beyond that, two solves would do as well.
 NEWLY_RARE = scout.RARE / 4  # Jumps to the horizon. Plain paths can't be trusted with fewer.
 MOST_WEIGHT_NOISE = 0.5  # The variance of the logarithm of a path's weight.
 TIMES = 16
@@ -51,14 +52,14 @@ def scenario(greeks: Greeks, problem: Problem, rtol: float | None) -> Scenario:
     old, settings = greeks.answer.verdict.y0, greeks.settings
     formulation = formulate(problem, settings.dtype, settings.rtol)
     _check_same_form(greeks.equation, formulation.equation)
-    rtol = rtol or max(settings.rtol, min(MOST_RTOL, LOOSEST * settings.rtol))
+    effort = greeks.effort(rtol, *DEFAULT)
     found = Derivatives(old.value + np.nan, old.value + np.inf, [TOO_LARGE])
     survey = survey_of(formulation, settings.seed, settings.steps)
     if isinstance(greeks.answer.policy, Policy) and (model := _with_old_blocks(greeks, survey)):
         try:
-            found = _change(greeks, model, survey, rtol)
-        except (DivergenceError, RateError) as error:
-            found.limits.append(str(error))
+            found = _change(greeks, model, survey, effort)
+        except (DivergenceError, RateError) as failure:
+            found.limits.append(str(failure))
     change, error, limits = found
     return Scenario(old.value + change, old.error + error, change, error, not limits, limits)
 
@@ -149,7 +150,7 @@ def _same_marks(old: Equation, new: Equation) -> bool:
     )
 
 
-def _change(greeks: Greeks, model: DeepFBSDE, survey: Survey, rtol: float) -> Derivatives:
+def _change(greeks: Greeks, model: DeepFBSDE, survey: Survey, effort: Effort) -> Derivatives:
     settings, equation = greeks.settings, model.equation
     before, _ = greeks.origin(0.0, greeks.equation.x0, settings.rtol)
     sampler = ValueSampler(model.policy, settings.seed, model.formulation.audited)
@@ -167,8 +168,8 @@ def _change(greeks: Greeks, model: DeepFBSDE, survey: Survey, rtol: float) -> De
     least = FINEST_CHANGE * np.maximum(settings.rtol * np.abs(place.value), settings.atol)
     # The difference of two samples rounds as each does, but is as steep as neither.
     place = place._replace(slope=place.slope * of_value)
-    goal = settings.goal._replace(rtol=rtol, atol=np.tile(least, 3))
-    found = derivatives(before, probe, place, int(of_value), goal, BUDGET / 2)
+    effort = effort._replace(goal=effort.goal._replace(atol=np.tile(least, len(RICHARDSON))))
+    found = derivatives(before, probe, place, int(of_value), effort)
     value, error = (each[0] if of_value else each for each in found[:2])
     return Derivatives(value, error, found.limits + [TOO_LARGE] * bool(found.limits))
 
@@ -181,6 +182,9 @@ def _bias(greeks: Greeks, model: DeepFBSDE, after: Origin, survey: Survey) -> Ar
         return UNSHARED_BIAS * old
     scorer = model.formulation.scorer(model.policy, greeks.settings.seed)
     parts = greeks.settings, survey.stable_steps, side_by_side, after.report
-    found = Assessor(model, after.sampler, scorer, *parts).assess()
-    new = found.y0.learned
+    assessor = Assessor(model, after.sampler, scorer, *parts)
+    y0 = assessor.assess().y0
+    if (y0.gap.width > y0.tolerance).any():
+        assessor.bound(y0, np.inf)
+    new = y0.learned
     return np.maximum(new - old, 0) + UNSHARED_BIAS * np.minimum(new, old)

@@ -14,10 +14,11 @@ from fbsde_keras.formulation.control import ControlFormulation
 from fbsde_keras.problem.bellman import Bellman
 from fbsde_keras.problem.schedule import EXERCISE
 from fbsde_keras.problem.statement import Problem
-from fbsde_keras.results import hedging, plots
+from fbsde_keras.results import hedging, plots, report
 from fbsde_keras.results.exposure import Exposure, exposure
 from fbsde_keras.results.greeks import Estimated, Greeks
 from fbsde_keras.results.paths import Paths, simulate
+from fbsde_keras.results.report import with_error
 from fbsde_keras.results.scenario import Scenario, scenario
 from fbsde_keras.serving.control import ControlEndpoints, Start, endpoints_of
 from fbsde_keras.serving.endpoints import Anchor
@@ -27,7 +28,7 @@ from fbsde_keras.simulate.noise import SCORE
 from fbsde_keras.solver.answer import Answer
 from fbsde_keras.solver.settings import Settings, fraction
 
-MOST_PRINTED = 24  # Components of Y0, which still fit a screen.
+PLOTTED_DATES, PLOTTED_PATHS = 33, 4096  # Of an exposure profile, which is then smooth to the eye.
 
 
 class Score(NamedTuple):
@@ -50,7 +51,8 @@ class Bounds(NamedTuple):
 class Solution:
     """Y0 with its error bar, and Y, Z and R as functions.
 
-    The functions take a time `t` in [0, T], or one per state, and states `x` [B, d].
+    The functions take a time `t` in [0, T], or one per state, and states `x` [B, d]. They refuse
+    a state far outside the region that training saw, unless given `extrapolate=True`.
 
     Attributes:
         y0: [n].
@@ -136,10 +138,11 @@ class Solution:
         The first call for a time in the first step takes a few seconds, to check it on fresh paths.
         """
         t, x = self._trusted(t, x, extrapolate)
-        if not (t < self._answer.grid.nodes[1]).any():
+        if not (first := t[:, 0] < self._answer.grid.nodes[1]).any():
             return self._call("gradient", self._endpoints.gradient, t, x)
-        self._endpoints.anchor = self._anchor
-        return self._call("first gradient", self._endpoints.anchored_gradient, t, x)
+        bent = not np.allclose(x[first], self._equation.x0, 1e-6, 0)
+        self._endpoints.anchor = self._anchor(bent)
+        return self._call(f"first gradient {bent}", self._endpoints.anchored_gradient, t, x)
 
     def estimate(self, t: Any, x: Any, order: int = 0, rtol: float | None = None) -> Estimated:
         """Y [B, n], its gradient [B, n, d] or its Hessian [B, n, d, d], each with an error bar.
@@ -148,7 +151,8 @@ class Solution:
 
         Args:
             order: 0, 1 or 2.
-            rtol: By default the solve's for Y, and up to ten times that for a derivative.
+            rtol: By default the solve's for Y, ten times that for the gradient, and thirty for the
+                Hessian. Where that is cheap, those two go on to a fifth and a third of this.
         """
         order, (times, states) = whole("order", order, 0, 2), self._states(t, x)
         with runtime.computing():
@@ -159,7 +163,7 @@ class Solution:
     def scenario(self, problem: Problem, rtol: float | None = None) -> Scenario:
         """The change in Y0 to the same problem with other numbers, with no new training.
 
-        `rtol` is a part of the change; by default, ten times the solve's.
+        `rtol` is a part of the change; by default, as for a Hessian in `estimate`.
         """
         with runtime.computing():
             return scenario(self._greeks, problem, None if rtol is None else fraction(rtol))
@@ -224,9 +228,27 @@ class Solution:
         return Score(*np.column_stack([found.value, found.error]).ravel().tolist())
 
     def plot(self, path: Any = None) -> Any:
-        """A figure of training, paths, the terminal fit, Z and R; saved if given a path."""
-        sample = self.simulate(min(500, max(8, self._endpoints.chunk)))
-        return plots.overview(self.history, self._policy.y0.numpy(), sample, path)
+        """A figure of Y or the policy, exercise, exposure and training; saved if given a path."""
+        target = None if path is None else plots.check_figure_path(path)
+        paths, schedule = (
+            self.simulate(max(64, self._endpoints.chunk)),
+            self._equation.problem.schedule,
+        )
+        fields: dict[str, plots.Field] = {"Y": functools.partial(self.y, extrapolate=True)}
+        if self._equation.controls:
+            fields = {
+                "Value": lambda t, x: self.value(t, x, extrapolate=True)[:, None],
+                "u": functools.partial(self.u, extrapolate=True),
+            }
+        exercise = profile = None
+        if schedule and schedule.has(*EXERCISE):
+            dated = (e.times for e in schedule.events if e.kind in EXERCISE and e.times is not None)
+            dates = paths.t[:-1] if schedule.is_american else np.unique(np.concatenate([*dated]))
+            exercise = functools.partial(self.exercise, extrapolate=True), dates
+        if not self._equation.controls:
+            nodes = np.unique(np.linspace(0, len(paths.t) - 1, PLOTTED_DATES).astype(int))
+            profile = self.exposure(PLOTTED_PATHS, dates=paths.t[nodes])
+        return plots.draw(plots.Picture(fields, exercise, profile, paths, self.history), target)
 
     def export(self, path: Any) -> None:
         """Writes the SavedModel. Among several workers, only the chief writes."""
@@ -238,7 +260,7 @@ class Solution:
                 path,
                 {**self._settings, **self.summary()},
                 self._at_start,
-                self._anchor,
+                self._anchor(True),
             )
 
     def summary(self) -> dict[str, Any]:
@@ -257,19 +279,15 @@ class Solution:
         return {**summary, "converged": self.converged, "limits": self.limits, **cost}
 
     def __repr__(self) -> str:
-        shown = len(self.y0) if len(self.y0) <= MOST_PRINTED else MOST_PRINTED // 4
         name = "Y0 (marginal value)" if self._objective else "Y0"
-        names = [f"{name}[{k}]" for k in range(shown)] if len(self.y0) > 1 else [name]
-        rows = list(zip(names, map(_with_error, self.y0, self.y0_error), strict=False))
+        rows = report.entries(name, self.y0, self.y0_error)
         if self.bounds:
-            lower, upper = (map(_with_error, each, self.bounds.error) for each in self.bounds[:2])
-            texts = (f"{low} to {high}" for low, high in zip(lower, upper, strict=True))
-            rows += zip((label.replace("Y0", "bounds") for label in names), texts, strict=False)
-        if shown < len(self.y0):
-            rows.append(("...", f"{len(self.y0) - shown} more components"))
+            lower, upper = (map(with_error, each, self.bounds.error) for each in self.bounds[:2])
+            texts = [f"{low} to {high}" for low, high in zip(lower, upper, strict=True)]
+            rows += report.labelled("bounds", texts, self.y0.shape)
         if self._objective:
             rows.insert(
-                0, ("objective", _with_error(self._objective.value[0], self._objective.error[0]))
+                0, ("objective", with_error(self._objective.value[0], self._objective.error[0]))
             )
         if self.u_error is not None:
             rows.insert(1, ("u", f"about {self.u_error:.1%} from the best policy"))
@@ -283,13 +301,11 @@ class Solution:
             f"{self._answer.iterations:,} iterations at {self._answer.grid.steps} steps, "
             f"then {self._main.paths:,} paths at up to {self._main.steps}"
         )
-        width = max(len(label) for label, _ in rows)
-        return "\n".join(f"{label:<{width}}  {text}" for label, text in [*rows, ("cost", cost)])
+        return report.table([*rows, ("cost", cost)])
 
-    @functools.cached_property
-    def _anchor(self) -> Anchor | None:
+    def _anchor(self, bent: bool) -> Anchor | None:
         with runtime.computing():
-            return self._greeks.anchor()
+            return self._greeks.anchor(bent)
 
     def _trusted(self, t: Any, x: Any, extrapolate: bool) -> tuple[Array, Array]:
         t, x = self._states(t, x)
@@ -302,8 +318,8 @@ class Solution:
         k = int(np.argmax(np.maximum(low - x[row], x[row] - high) > 0))
         raise ValueError(
             f"x[{row}, {k}] = {x[row, k]:g} is far outside what training saw at t = {t[row, 0]:g}, "
-            f"and the blocks answer only from {low[k]:.4g} to {high[k]:.4g}. Use solution.estimate, "
-            "or solve from an fk.Box that holds the state, or pass extrapolate=True."
+            f"and the blocks answer only from {low[k]:.4g} to {high[k]:.4g}. "
+            "Use solution.estimate, or solve from an fk.Box around it, or pass extrapolate=True."
         )
 
     def _control(self, method: str) -> ControlFormulation:
@@ -362,13 +378,3 @@ class Solution:
         with runtime.computing():
             (value,) = self._traced[key](*(tf.constant(value, dtype) for value in inputs)).values()
         return value.numpy()
-
-
-def _with_error(value: float, error: float) -> str:
-    """The value to the digits that its error bar supports."""
-    digits = (
-        int(np.clip(np.floor(np.log10(abs(value))) - np.floor(np.log10(error)) + 2, 1, 15))
-        if value and error
-        else 7
-    )
-    return f"{value:#.{digits}g} +- {error:.2g}"

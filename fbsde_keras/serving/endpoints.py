@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras.compiled import Compiled
+from fbsde_keras.data import at_once
 from fbsde_keras.errors import Array
 from fbsde_keras.networks.functions import Functions, Wanted
 from fbsde_keras.networks.shooting import shoot
@@ -57,13 +58,13 @@ class Endpoints:
     @functools.cached_property
     def regions(self) -> tuple[Region, Region]:
         """Where training paths went, and the wider one in which the blocks still answer."""
-        with tf.init_scope():
+        with at_once():
             return regions_of(self.policy, self.grid)
 
     def visited(self, t: float, x: Array) -> bool:
         """Whether paths go about there, or the contract has ended there."""
-        state = (tf.constant(v, self.equation.dtype) for v in ([[t]], x[None]))
-        return bool(self.inside(*state, self.regions[0])["inside"][0])
+        time, state = (tf.constant(v, self.equation.dtype) for v in ([[t]], x[None]))
+        return bool(self.inside(time, state, self.regions[0])["inside"][0])
 
     def inside(self, t: Tensor, x: Tensor, region: Region | None = None) -> dict[str, Tensor]:
         """Whether the functions can be trusted, [B]. Where a path ends, Y is known exactly."""

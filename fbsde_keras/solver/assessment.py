@@ -83,7 +83,7 @@ class Assessor:
         y0.floor = np.sum(list(floors.values()), 0)
         y0.floor_causes = [list(floors)[k] for k in np.argmax(list(floors.values()), 0)]
         if self._has_exercise:
-            self._bound(y0, HOPELESS_GAP)
+            self.bound(y0, HOPELESS_GAP)
         # Y, Z and R matter to a control only through u, which the review has judged.
         checks = [] if equation.controls else self._function_checks(audited, y0)
         return Assessment(y0, audited, review, [*checks, *review.failures])
@@ -129,7 +129,7 @@ class Assessor:
         model, equation, y0 = self.model, self.model.equation, assessment.y0
         first_base = y0.ladder.base
         if (y0.gap.width > HOPELESS_GAP * y0.tolerance).any():
-            self._bound(y0, np.inf)
+            self.bound(y0, np.inf)
         y0.sharpen()
         model.policy.set_y0(y0.estimate.value)
         if equation.over_region:
@@ -196,7 +196,7 @@ class Assessor:
         schedule = self.model.equation.problem.schedule
         return schedule is not None and schedule.is_american
 
-    def _bound(self, y0: Estimator, hopeless: float) -> None:
+    def bound(self, y0: Estimator, hopeless: float) -> None:
         """Gives the estimate its `gap`, which may take half as much work as its own paths."""
         self.report("bounding the value of exercise")
         # At every moment, the rule suits some grids better than others, and the ladder's step bias
