@@ -179,7 +179,9 @@ class _Entry:
 
         spread = np.tile(_usual_change(place), len(RICHARDSON))
         try:
-            found = self._origin.estimator(sample, self._effort.goal, spread, len(stencil.moves))
+            found = self._origin.estimator(
+                sample, self._effort.goal, spread, len(stencil.moves) / self._effort.budget
+            )
         except (DivergenceError, RateError):
             if not len(self._ways):
                 raise
@@ -231,7 +233,9 @@ def _wide_gradient(origin: Origin, probe: Probe, place: Place, effort: Effort) -
         surprise = (up - down) / (2 * width) - ways @ across.T
         return (across + surprise[:, :, None] * ways[:, None]).reshape(len(ways), -1)
 
-    rest = origin.estimator(sample, effort.goal, np.repeat(_usual_change(place), d), 2)
+    rest = origin.estimator(
+        sample, effort.goal, np.repeat(_usual_change(place), d), 2 / effort.budget
+    )
 
     def typical(found: Array) -> Array:
         whole = value + found.reshape(n, d)
@@ -251,7 +255,7 @@ def _wide_gradient(origin: Origin, probe: Probe, place: Place, effort: Effort) -
 
 def _aim(estimator: Estimator, effort: Effort) -> None:
     """Sets the tightest goal that the `effort` asks for and that is cheap."""
-    estimator.goal, estimator.budget = effort.goal, effort.budget
+    estimator.goal = effort.goal
     tolerance = estimator.tolerance
     noisy = np.sqrt(estimator.paths_needed(AIM * tolerance) / (CHEAP * estimator.most_paths))
     biased = np.max(2 * estimator.learned / (tolerance + 1e-300))

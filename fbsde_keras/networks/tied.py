@@ -18,6 +18,8 @@ from fbsde_keras.simulate.euler import SecondOrder
 from fbsde_keras.simulate.rollout import Choice
 
 CRASH_WEIGHT = 3  # Of a vector mark's component, beside one of W's. It leaves Z less noise.
+# A default wipes out Z within its step, so this weight must get to -1 on very few jumps.
+WIPE_GAIN = 3.0
 MOST_BY_COMPONENT = 64  # Up to this many, Y gets a curvature along each component of X.
 
 
@@ -41,10 +43,12 @@ class TiedPolicy(Policy):
         self._by_slope = several and isinstance(self.extremes, Race)
         by_component = several and not self._by_slope and equation.d * n <= MOST_BY_COMPONENT
         curvatures = 2 + self._by_slope + equation.d * by_component
+        unmarked = any(not family.marked for family in equation.families)
+        self._wipes = bool(equation.midpoint and equation.m and unmarked)
         if equation.m:
             self._add_block("z", z_entries, n * (guesses + curvatures))
         if equation.families:
-            factors = guesses * len(equation.families) + 1 + bool(equation.m)
+            factors = guesses * len(equation.families) + 1 + bool(equation.m) + self._wipes
             self._add_block("r", equation.entries - z_entries, n * factors)
         units = enumerate(self.tails.r_units if self.tails else ())
         self.r_units = [self._weight(f"r_unit_{index}", unit, False) for index, unit in units]
@@ -142,11 +146,14 @@ class TiedPolicy(Policy):
                 r.append(owns[index] * own_unit + family.pull(rest, slope(factors)))
                 if not self.tails:
                     exposure += rows.total(tf.reduce_sum(tf.square(r[-1]), 2) * rates[index])
+            wiped = WIPE_GAIN * next(factors) if self._wipes else None
             if not self.tails:  # These terms grow as 1 / rate where two rare jumps meet.
                 weights |= zip(("along_r", "z_with_r"), factors, strict=False)
         # Curvature tends to grow with the exposure, as it does for any power of a price.
         size = tf.stop_gradient(tf.sqrt(exposure * pace / 4))
         weights = {name: weight * size for name, weight in weights.items()}
+        if self._wipes:
+            weights["z_with_count"] = wiped
         if self._by_slope:
             guess = tf.stop_gradient(mixed * (sigma.variance() / scales.x_std)[:, None])
             weights["by_component"] = by_component[0][..., None] * guess / 2

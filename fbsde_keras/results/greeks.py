@@ -88,7 +88,7 @@ class Greeks:
         """At the times [B] and states [B, d]."""
         d = self.equation.d
         check_order(d, order + self._of_value)
-        effort = self.effort(rtol, *DEFAULTS[order])
+        effort = self.effort(rtol, *DEFAULTS[min(2, order + self._of_value)])
         if schedule := self.equation.problem.schedule:
             t = schedule.snapped(t)
         found = [self.at(*state, order, effort) for state in zip(t, x, strict=True)]

@@ -127,11 +127,10 @@ def _exercise(axes: Any, picture: Picture, line: _Line) -> None:
     assert picture.exercise is not None
     paths, (field, dates) = picture.paths, picture.exercise
     dates = dates[np.unique(np.linspace(0, len(dates) - 1, EXERCISE_TIMES).astype(int))]
+    low, high = np.quantile(paths.x @ line.place, [0.001, 0.999])
+    places = np.linspace(low, high, POINTS)
     for t in dates:
-        places, node = (
-            _places(paths, line, t),
-            np.searchsorted(paths.t, t).clip(0, len(paths.t) - 1),
-        )
+        node = np.searchsorted(paths.t, t).clip(0, len(paths.t) - 1)
         taken = field(t, line.states(paths.x[:, node], places))[:, 0]
         for label, colour, shown in (("exercise", "C3", taken), ("hold", "0.8", ~taken)):
             first = label if t == dates[0] else None
@@ -149,7 +148,7 @@ def _exposure(axes: Any, profile: Any) -> None:
             axes.plot(t, mean, label=f"mean {name} part")
             axes.fill_between(t, mean - error, mean + error, alpha=0.3)
     axes.set(title="Exposure" + " of Y[0]" * (profile.positive.shape[1] > 1), xlabel="t")
-    axes.legend(loc="upper left")
+    axes.legend()
 
 
 def _training(axes: Any, history: dict[str, list]) -> None:

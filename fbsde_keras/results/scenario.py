@@ -32,6 +32,7 @@ FINEST_CHANGE = 0.1
 # Both estimates have the same blocks, so most of their bias cancels. This much of it may not.
 UNSHARED_BIAS = 0.25
 NEWLY_RARE = scout.RARE / 4  # Jumps to the horizon. Plain paths can't be trusted with fewer.
+BUDGET = 0.5  # Of an estimate's usual work. Beyond that, two solves would do as well.
 MOST_WEIGHT_NOISE = 0.5  # The variance of the logarithm of a path's weight.
 TIMES = 16
 TOO_LARGE = "The change is too large for the old Y, Z and R. Solve the new problem instead."
@@ -52,7 +53,7 @@ def scenario(greeks: Greeks, problem: Problem, rtol: float | None) -> Scenario:
     old, settings = greeks.answer.verdict.y0, greeks.settings
     formulation = formulate(problem, settings.dtype, settings.rtol)
     _check_same_form(greeks.equation, formulation.equation)
-    effort = greeks.effort(rtol, *DEFAULT)
+    effort = greeks.effort(rtol, *DEFAULT)._replace(budget=BUDGET)
     found = Derivatives(old.value + np.nan, old.value + np.inf, [TOO_LARGE])
     survey = survey_of(formulation, settings.seed, settings.steps)
     if isinstance(greeks.answer.policy, Policy) and (model := _with_old_blocks(greeks, survey)):

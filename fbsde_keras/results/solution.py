@@ -244,7 +244,8 @@ class Solution:
         if schedule and schedule.has(*EXERCISE):
             dated = (e.times for e in schedule.events if e.kind in EXERCISE and e.times is not None)
             dates = paths.t[:-1] if schedule.is_american else np.unique(np.concatenate([*dated]))
-            exercise = functools.partial(self.exercise, extrapolate=True), dates
+            if len(dates := dates[dates < self._equation.horizon]):
+                exercise = functools.partial(self.exercise, extrapolate=True), dates
         if not self._equation.controls:
             nodes = np.unique(np.linspace(0, len(paths.t) - 1, PLOTTED_DATES).astype(int))
             profile = self.exposure(PLOTTED_PATHS, dates=paths.t[nodes])

@@ -86,6 +86,7 @@ class SecondOrder(NamedTuple):
         along_z: The same for W's component in the direction of Z.
         along_r: The square of the jump term, less its quadratic variation.
         z_with_r: The product of the diffusive and the jump term.
+        z_with_count: The diffusive term times the count of jumps without marks, such as defaults.
         by_component: The squared move of each component of X, less its mean; [B, n, d].
     """
 
@@ -93,6 +94,7 @@ class SecondOrder(NamedTuple):
     along_z: Tensor = None
     along_r: Tensor = None
     z_with_r: Tensor = None
+    z_with_count: Tensor = None
     by_component: Tensor = None
 
 
@@ -360,4 +362,7 @@ class Scheme:
             )
             if equation.m:
                 terms = terms._replace(z_with_r=along * tf.math.divide_no_nan(move, tf.sqrt(power)))
+                pairs = zip(equation.families, increments.jumps, strict=True)
+                counts = [tf.reduce_sum(v.basis[:, 0], 1, True) for f, v in pairs if not f.marked]
+                terms = terms._replace(z_with_count=diffusive * sum(counts))
         return terms

@@ -14,6 +14,7 @@ from fbsde_keras.formulation.plain import Formulation
 from fbsde_keras.networks.guide import Regulators
 from fbsde_keras.networks.scales import Scales
 from fbsde_keras.problem.equation import Equation
+from fbsde_keras.problem.layout import Rows
 from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor, finite
 from fbsde_keras.simulate import jumps
@@ -32,6 +33,7 @@ CHAIN = 3  # Passes, each of which carries Y one link along components that feed
 STEEP = 4  # `stable_steps` from which Y compounds by more than a factor e over the horizon.
 LEAST_LEFT = 0.01  # Of X's spread, once resets' mean is taken out. A counter leaves only rounding.
 GUIDED_REACH = 0.3  # Of u's size: about the most that a linear feedback is expected to miss.
+MOST_EIGENVALUES = 256  # Components, for which the Jacobian is still cheap.
 MOST_PICARD_STEPS = 50  # Enough for a growth of e^15.
 
 
@@ -59,11 +61,19 @@ def stable_steps(equation: Equation, timeline: Timeline) -> int:
     start = equation.probes(1).map(lambda v: tf.repeat(v, len(t), 0))._replace(t=t)
 
     def steepest(function: Callable[[Point], Tensor], field: str) -> Array:
-        slope = runtime.gradient(
-            lambda v: function(equation.complete(start._replace(**{field: v}))) + 0 * v,
-            getattr(start, field),
-        )
-        return np.abs(finite(slope)).max(1)
+        """The sums of the Jacobian's columns are cheap, but depend on the components' units."""
+
+        def slope(point: Point, pick: Callable[[Tensor], Tensor]) -> Tensor:
+            def picked(v: Tensor) -> Tensor:
+                return pick(function(equation.complete(point._replace(**{field: v}))) + 0 * v)
+
+            return finite(runtime.gradient(picked, getattr(point, field)))
+
+        sums, rows = np.abs(slope(start, tf.identity)).max(1), Rows(getattr(start, field).shape[1])
+        if not 1 < rows.n <= MOST_EIGENVALUES or sums.max() * equation.horizon < STEEP:
+            return sums
+        jacobians = rows.stack(slope(start.map(rows.copies), rows.own))
+        return np.minimum(sums, np.abs(np.linalg.eigvals(jacobians)).max(1))
 
     speed = np.maximum(steepest(equation.mean_drift, "x"), steepest(equation.driver, "y"))
     # No step may undo more than half of a deviation.
