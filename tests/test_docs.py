@@ -12,7 +12,7 @@ PAGES = {
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 }
 LONG = dict.fromkeys(
-    ["contracts.md", "control.md", "jumps.md", "pricing.md", "rare.md"], pytest.mark.long
+    ["contracts.md", "control.md", "jumps.md", "pricing.md", "rare.md", "risk.md"], pytest.mark.long
 )
 
 

@@ -168,8 +168,7 @@ MISTAKES = [
     (lambda: fk.DeepFBSDE(problem()).compile(loss="mse"), "takes no loss"),
     (lambda: fk.DeepFBSDE(problem()).fit(np.ones((9, 3))), "x must be a count of paths"),
     (lambda: fk.DeepFBSDE(problem()).fit(batch_size=10**7), "GB, and the limit is 8 GB"),
-    (lambda: fk.problems.xva([("swap", 0, 100, 1)]), "Each trade must be"),
-    (lambda: fk.problems.xva(spots=[1, 1], correlation=1.5), "positive definite"),
+    (lambda: fk.FBSDE(1, 1, terminal=1, exact=True), "there is no guess"),
 ]
 
 

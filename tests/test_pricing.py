@@ -2,12 +2,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import assert_mean, equation_of
-from keras import ops
-from scipy import stats
 
 import fbsde_keras as fk
 from experiments import cases
-from fbsde_keras.problems.formulas import Merton
 from fbsde_keras.results.hedging import least_variance
 
 pytestmark = pytest.mark.xdist_group("pricing")
@@ -62,8 +59,9 @@ def test_the_export_carries_the_surface_and_checks_its_input(surface, tmp_path):
 
 def test_the_plot_has_every_panel(surface, tmp_path):
     figure = surface.plot(tmp_path / "new" / "plot.png")
-    titles = " ".join(axes.get_title() for axes in figure.axes)
-    assert all(word in titles for word in ("mismatch", "Y0", "X", "Terminal fit", "Z", "R"))
+    assert [axes.get_title() for axes in figure.axes] == ["Y", "Exposure", "Training"]
+    x, y = figure.axes[0].lines[0].get_data()
+    np.testing.assert_allclose(y, surface.y(0, x)[:, 0], atol=1e-4)
     assert (tmp_path / "new" / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -97,33 +95,3 @@ def test_the_hedge_uses_only_traded_components():
         exact = np.zeros(3)
         exact[traded] = np.linalg.lstsq(moves[traded].T, [*z, np.sqrt(2) * r])[0]
         np.testing.assert_allclose(least_variance(equation, point, traded)[0, 0], exact, atol=1e-6)
-
-
-@pytest.mark.long
-def test_wrong_way_cva_against_plain_monte_carlo():
-    problem = fk.problems.xva(default_rate=lambda x: 0.05 * (x / 100) ** 3)
-    solution = fk.solve(problem, 5e-3, progress=False)
-    assert solution.converged and (solution.y0[2:] == 0).all()
-
-    steps, t = 50, (np.arange(50) + 0.5) / 50
-    normals = stats.norm.ppf(stats.qmc.Sobol(steps, rng=0).random(2**15))
-    x = 100 * np.exp(0.03 * t + 0.2 * np.cumsum(normals * np.sqrt(np.diff(t, prepend=0)), 1))
-    rate, call = 0.05 * (x / 100) ** 3, Merton(100, 1, 0.05, 0.2, 0, 0, 0)
-    clean = np.column_stack([call.price(*pair) for pair in zip(t, x.T, strict=True)])
-    alive = np.exp(-(np.cumsum(rate, 1) - rate / 2) / steps)
-    cva = np.mean(0.6 * rate * alive * np.exp(-0.05 * t) * clean)
-    assert cva > 1.4 * 0.6 * (1 - np.exp(-0.05)) * 10.4506  # Well above the independent case.
-    np.testing.assert_allclose(solution.y0[:2], [10.4506, cva], rtol=5e-3)
-    # A default wipes out the adjustment.
-    assert solution.r(0, problem.x0)[0, 1, 0] == pytest.approx(-cva, rel=0.1)
-
-
-def test_opposite_trades_net_to_zero_and_no_default_risk_gives_no_cva():
-    trades = [("call", 0, 90, 1), ("put", 0, 90, -1), ("forward", 0, 90, -1)]
-    netted = equation_of(fk.problems.xva(trades, own_default_rate=0.1, borrowing_spread=0.1))
-    assert not ops.any(netted.terminal(netted.probes(50).x) != 0)
-    solution = fk.solve(fk.problems.cva(default_rate=0), 1e-2, max_paths=1e4, progress=False)
-    assert solution.converged and (solution.y0[1:] == 0).all()
-    assert solution.y0[0] == pytest.approx(10.4506, rel=1e-2)
-    z = solution.z(0, [100, 0, 0])[0, :, 0]
-    assert z[0] == pytest.approx(0.2 * 100 * stats.norm.cdf(0.35), rel=0.05) and not z[1:].any()

@@ -18,12 +18,15 @@ class Curve:
         values: [P, k].
     """
 
-    def __init__(self, name: str, given: Any) -> None:
+    def __init__(self, name: str, given: Any, most: int = 1) -> None:
+        """It may hold `most` numbers at a time, or one."""
         pillars = dict(given) if isinstance(given, Mapping) else {0: given}
         times = vector(f"{name}'s times", list(pillars))
         if times.min() != 0:
             raise ValueError(f"{name} must have its first time at 0; got {brief(given)}.")
         values = finite_array(name, [vector(name, each) for each in pillars.values()])
+        if (count := values.shape[1]) not in (1, most):
+            raise ValueError(f"{name} must be one number{f' or {most}' * (most > 1)}; got {count}.")
         self.times, self.values = np.sort(times), values[np.argsort(times)]
 
     @property

@@ -63,9 +63,7 @@ def xva(
         jump_rate, jump_mean, jump_std: Each asset's own jumps, normal in the logarithm.
     """
     spots = np.zeros(0) if spots is None else vector("spots", spots)
-    vols, rate_vol = Curve("vols", vols), positive("rate_vol", rate_vol, True)
-    if (count := vols.values.shape[1]) not in (1, len(spots)):
-        raise ValueError(f"vols must be one number or {len(spots)}, one per asset; got {count}.")
+    vols, rate_vol = Curve("vols", vols, len(spots)), positive("rate_vol", rate_vol, True)
     for name, share in (("recovery", recovery), ("own_recovery", own_recovery)):
         if positive(name, share, True) > 1:
             raise ValueError(f"{name} must be a fraction in [0, 1]; got {share}.")
