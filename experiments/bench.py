@@ -30,7 +30,7 @@ PAIRS = flags.DEFINE_integer("pairs", 3, "Runs on each side.", 1)
 ONLY = flags.DEFINE_enum(
     "only",
     None,
-    ["interfaces", "curves", "scaling", "memory", "contracts", "marks_and_controls"],
+    ["interfaces", "curves", "scaling", "memory", "contracts", "marks_and_controls", "risk"],
     "Writes just this table.",
 )
 
@@ -124,8 +124,6 @@ def interfaces() -> str:
     rows.append(
         row("`solve`", "merton_basket", {"d": 1000}, work("solve", "merton_basket", {"d": 1000}))
     )
-    rows.append(row("`solve`", "netting_set", {}, work("solve", "netting_set", {})))
-    rows.append(row("SavedModel", "netting_set", {}, work("saved_model", "netting_set", {})))
     return pages.table(
         ["Problem", "d", "Through", "Whole", *map(str.capitalize, PHASES), "GB", "Y0 error"], rows
     )
@@ -214,6 +212,29 @@ def marks_and_controls() -> str:
     return pages.table(["Problem", "Through", "Y0 or objective", *PHASE_HEADER], rows)
 
 
+def risk() -> str:
+    jumps = {"x0": 100, "strike": 100, "vol": 0.2, "rate": 1, "jump_mean": -0.1, "jump_std": 0.15}
+    greeks: list[tuple] = [("estimate", {"order": 1}), ("estimate", {"order": 2})]
+    greeks += [("scenario", {"vol": 0.21}), ("scenario", {"rate": 1.1})]
+    others: list[tuple] = [(name, {}) for name in ("gradient", "exposure", "export")]
+    cases: list[tuple[str, dict, float, list]] = [
+        ("merton_call", jumps, 1e-3, greeks + others),
+        ("merton_basket", {"d": 100}, 1e-3, [greeks[0], *others]),
+        ("netting_set", {}, 1e-3, others),
+    ]
+    rows = []
+    for name, parameters, rtol, calls in cases:
+        found = work("risk", name, parameters, rtol=rtol, calls=calls)["calls"]
+        for (method, options), (seconds, converged) in zip(
+            [("solve", {}), *calls], found, strict=True
+        ):
+            call = " ".join([method, *(f"{key}={value}" for key, value in options.items())])
+            rows.append(
+                [f"`{name}`", f"`{call}`" + ", not converged" * (not converged), f"{seconds:.1f}"]
+            )
+    return pages.table(["Problem", "Call", "Seconds"], rows)
+
+
 def compare() -> str:
     name, parameters = PROBLEM.value, json.loads(PARAMETERS.value)
     runs: dict[str, list[list[float]]] = {side: [] for side in ["ours", *AGAINST.value]}
@@ -253,7 +274,7 @@ def main(_: list[str]) -> None:
     if AGAINST.value:
         print(compare())
         return
-    for make in (interfaces, curves, scaling, memory, contracts, marks_and_controls):
+    for make in (interfaces, curves, scaling, memory, contracts, marks_and_controls, risk):
         if ONLY.value in (None, make.__name__):
             print(text := make(), flush=True)
             pages.replace("speed.md", make.__name__, text)

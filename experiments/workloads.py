@@ -78,6 +78,23 @@ def saved_model(make: Maker, states: int = 100_000) -> dict[str, Any]:
     return {"seconds": {"set-up": writing, "compilation": loading, "estimation": calling}}
 
 
+def risk(make: Maker, rtol: float, calls: list[list]) -> dict[str, Any]:
+    """Seconds for the solve and then for each of the calls: a method's name, and its argument."""
+    problem = make()
+    solution, seconds = _timed(lambda: fk.solve(problem, rtol, progress=False))
+    with tempfile.TemporaryDirectory() as folder:
+        methods: dict[str, Callable[[Any], Any]] = {
+            "estimate": lambda options: solution.estimate(0, problem.x0, **options),
+            "scenario": lambda changes: solution.scenario(make(**changes)),
+            "exposure": lambda _: solution.exposure(),
+            "gradient": lambda _: solution.gradient(0, problem.x0),
+            "export": lambda _: solution.export(folder),
+        }
+        timed = [_timed(functools.partial(methods[name], argument)) for name, argument in calls]
+    runs = [(solution, seconds), *timed]
+    return {"calls": [(spent, bool(getattr(found, "converged", True))) for found, spent in runs]}
+
+
 def repeat(make: Maker, solves: int = 20, vary: str | None = None) -> dict[str, Any]:
     """The same problem on new seeds, or with the parameter `vary` a little larger each time."""
     for seed in range(solves):

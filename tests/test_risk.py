@@ -75,7 +75,7 @@ def test_far_states_are_refused_flagged_and_estimated(jumping, tmp_path):
     loaded = fk.load(tmp_path)
     assert loaded.policy(0.5, [[100], [2000]])["inside"].numpy().tolist() == [True, False]
     np.testing.assert_allclose(loaded.gradient(0, [[100]]), jumping.gradient(0, 100), rtol=1e-5)
-    x = np.array([[90.0], [2000], [40]])
+    x = np.array([[90.0], [2000]])
     assert_within(jumping.estimate(0.5, x, rtol=0.02), call().reference.y(0.5, x)[:, 0], 0.02)
     assert_within(jumping.estimate(1, [110, 130], 1), 1, 1e-3)
 

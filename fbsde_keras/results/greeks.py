@@ -18,7 +18,7 @@ from fbsde_keras.estimate.derivatives import (
     derivatives,
 )
 from fbsde_keras.estimate.duality import Dual
-from fbsde_keras.estimate.estimator import AIM, Estimator
+from fbsde_keras.estimate.estimator import AIM, Estimator, Goal
 from fbsde_keras.estimate.origin import Origin
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.estimate.stencil import Probe
@@ -40,6 +40,7 @@ from fbsde_keras.solver.settings import Settings
 # finer the estimate goes where that is cheap.
 DEFAULTS = ((1, 1), (10, 5), (30, 3))
 MOST_RTOL = 0.05
+SMALL_VALUE = 0.05  # Of Y0. By default, a smaller Y is measured against this.
 # In steps of one path. Sampling that would cost more than this is slower than training afresh.
 COST_OF_A_SOLVE = 1e8
 # Where no noise moves a component: of the range that paths cover, or else of its own size.
@@ -89,6 +90,8 @@ class Greeks:
         d = self.equation.d
         check_order(d, order + self._of_value)
         effort = self.effort(rtol, *DEFAULTS[min(2, order + self._of_value)])
+        if rtol is None:
+            effort = effort._replace(goal=effort.goal._replace(atol=self._negligible))
         if schedule := self.equation.problem.schedule:
             t = schedule.snapped(t)
         found = [self.at(*state, order, effort) for state in zip(t, x, strict=True)]
@@ -96,6 +99,13 @@ class Greeks:
         value, error = (np.reshape([each[k] for each in found], shape) for k in (0, 1))
         limits = [f"State {k}: {text}" for k, each in enumerate(found) for text in each.limits]
         return Estimated(value, error, not limits, limits)
+
+    @property
+    def _negligible(self) -> float:
+        """An error in Y that is small enough at any state. A far tail could take minutes."""
+        sizes = np.abs(self.answer.verdict.y0.value) * (not self._of_value)
+        smallest = min(sizes[sizes > 0], default=0.0)
+        return max(self.settings.atol, SMALL_VALUE * self.settings.rtol * float(smallest))
 
     def effort(self, rtol: float | None, looser: float, finer: float) -> Effort:
         """For a user's tolerance, or else for one that is `looser` than the solve's."""
@@ -140,17 +150,19 @@ class Greeks:
         if t >= equation.horizon * (1 - np.finfo(equation.dtype).eps):
             return self._at_horizon(x, order, effort)
         at_start = t == 0 and np.array_equal(x, equation.x0)
-        own_rtol = self.settings.rtol if order or self._of_value else effort.goal.rtol
+        goal = effort.goal  # For Y itself.
+        if order or self._of_value:
+            goal = goal._replace(rtol=self.settings.rtol, atol=self._negligible)
         if isinstance(self._endpoints.policy, Policy) and self._endpoints.visited(t, x):
-            origin, y = self.origin(t, x, own_rtol)
-            if at_start and own_rtol >= self.settings.rtol:
+            origin, y = self.origin(t, x, goal)
+            if at_start and goal.rtol >= self.settings.rtol:
                 y.bias = self.bias
                 if not (order or self._of_value):  # The solve has this, with its gap.
                     return Derivatives(verdict.y0.value, verdict.y0.error, verdict.limits)
                 return self._sampled(origin, y, order, effort)
             if self._will_do(origin, y):
                 return self._sampled(origin, y, order, effort)
-        settings = dataclasses.replace(self.settings, rtol=own_rtol, replicas=1)
+        settings = dataclasses.replace(self.settings, rtol=goal.rtol, atol=goal.atol, replicas=1)
         answer = solve_captured(
             self.answer.formulation, restarted(equation.problem, t, x), settings
         )
@@ -158,13 +170,12 @@ class Greeks:
         found = local.at(0.0, x, order, effort)
         return found._replace(limits=list(dict.fromkeys(answer.verdict.limits + found.limits)))
 
-    def origin(self, t: float, x: Array, rtol: float) -> tuple[Origin, Estimator]:
+    def origin(self, t: float, x: Array, goal: Goal) -> tuple[Origin, Estimator]:
         """Paths from this state, and a first estimate of Y there."""
         whole, verdict = self.answer.timeline, self.answer.verdict
         timeline = whole.after(t) if t else whole
         used = ((self._of_value and verdict.objective) or verdict.y0).steps // 4
         base = max(timeline.steps_for(COARSEST), int(used * (1 - whole.elapsed(np.array(t)))))
-        goal = self.settings.goal._replace(rtol=rtol)
         origin = Origin(self.sampler, timeline, x, base, side_by_side)
         return origin.quietest(goal, np.zeros(self.equation.n))
 
@@ -199,8 +210,8 @@ class Greeks:
         equation, tolerance = self.equation, y.tolerance
         if y.paths_needed(AIM * tolerance) * y.ladder.steps_per_path > COST_OF_A_SOLVE:
             return False
-        if not (tolerance > 0).any() and np.any(self.answer.verdict.y0.value):
-            return not self.equation.contract or self._has_ended(origin)
+        if not (y.estimate.value.any() or y.estimate.error.any()):  # No path met a payoff.
+            return bool(equation.contract) and self._has_ended(origin)
         schedule = equation.problem.schedule
         y.bias = self.bias * (not equation.structure.linear or bool(equation.controls))
         if self.sampler.audited and not equation.structure.linear:

@@ -153,7 +153,7 @@ def _same_marks(old: Equation, new: Equation) -> bool:
 
 def _change(greeks: Greeks, model: DeepFBSDE, survey: Survey, effort: Effort) -> Derivatives:
     settings, equation = greeks.settings, model.equation
-    before, _ = greeks.origin(0.0, greeks.equation.x0, settings.rtol)
+    before, _ = greeks.origin(0.0, greeks.equation.x0, settings.goal)
     sampler = ValueSampler(model.policy, settings.seed, model.formulation.audited)
     after = dataclasses.replace(before, sampler=sampler, timeline=model.timeline, x=equation.x0)
     bias = _bias(greeks, model, after, survey)
