@@ -1,7 +1,7 @@
 """Forward-backward SDEs with jumps, solved by deep learning, with an error bar."""
 
 # First, so that TensorFlow starts quietly.
-from fbsde_keras import runtime  # noqa: F401
+from fbsde_keras import startup  # noqa: F401
 
 # isort: split
 from fbsde_keras import problems

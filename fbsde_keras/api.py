@@ -9,6 +9,7 @@ from fbsde_keras.errors import vector
 from fbsde_keras.problem.statement import FBSDE, Control
 from fbsde_keras.results.solution import Solution
 from fbsde_keras.solver.answer import Answer
+from fbsde_keras.solver.callbacks import Callbacks
 from fbsde_keras.solver.contest import best_start
 from fbsde_keras.solver.monitor import Monitor
 from fbsde_keras.solver.plan import Plan
@@ -18,7 +19,7 @@ from fbsde_keras.solver.settings import Settings
 from fbsde_keras.solver.stage import Stage
 from fbsde_keras.storage.directory import Directory
 from fbsde_keras.storage.format1 import Fingerprint
-from fbsde_keras.storage.resume import resume, settings_for
+from fbsde_keras.storage.resume import goes_on, resume, settings_for
 from fbsde_keras.train.board import TensorBoard
 from fbsde_keras.train.memory import check_memory
 from fbsde_keras.train.survey import Survey, formulate, survey_of
@@ -38,6 +39,7 @@ def solve(
     strategy: Any = None,
     progress: bool = True,
     reference: Any = None,
+    callbacks: Any = None,
 ) -> Solution:
     """Solves a problem to a tolerance, and chooses whatever isn't given.
 
@@ -55,6 +57,7 @@ def solve(
         strategy: A `tf.distribute` strategy to train under.
         progress: Whether to show a progress bar.
         reference: A known Y0 for TensorBoard to draw. It has no effect on the result.
+        callbacks: Keras callbacks. To them, each row of the history is an epoch.
 
     Raises:
         DivergenceError: Training blew up, and so did every safer attempt.
@@ -63,6 +66,7 @@ def solve(
     replicas, chief = strategy.num_replicas_in_sync if strategy else 1, is_chief(strategy)
     settings = Settings(rtol, atol, seed, steps, max_iterations, max_paths, dtype, replicas)
     reference = None if reference is None else vector("reference", reference)
+    listeners = Callbacks(callbacks)
     folder = None if directory is None else Directory(directory, chief)
 
     def new_run(survey: Survey, settings: Settings, stage: Stage | None) -> Run:
@@ -85,7 +89,8 @@ def solve(
             formulation = formulate(problem, settings.dtype, settings.rtol, format_1)
             check_memory(formulation.equation, settings.steps or 1, 1, 1)
             survey = survey_of(formulation, settings.seed, settings.steps)
-            if folder:
+            # A finished run can be reopened where nothing may be written.
+            if folder and not (folder.is_read_only and stored and not goes_on(stored, settings)):
                 stack.enter_context(monitor.deferring_signals())
                 stack.enter_context(folder.claimed())
                 stored = folder.read()  # Again, now that no other run can change it.
@@ -98,11 +103,10 @@ def solve(
             )
         if survey.rivals and not stored:
             found = new_run(best_start(survey, settings, new_run), settings, None)
-        recorded = dataclasses.asdict(settings)
         if isinstance(found, Run):
             if folder and chief:
-                monitor.board = TensorBoard(folder.path, reference, recorded)
+                monitor.board = TensorBoard(folder.path, reference, dataclasses.asdict(settings))
+            monitor.callbacks = listeners
             found.finish(pause)
-    return Solution(
-        found.answer if isinstance(found, Run) else found, recorded, monitor.seconds, chief
-    )
+    answer = found.answer if isinstance(found, Run) else found
+    return Solution(answer, settings, monitor.seconds, chief)

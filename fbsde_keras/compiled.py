@@ -16,7 +16,8 @@ import tensorflow as tf
 from fbsde_keras import runtime
 from fbsde_keras.data import Data, standing_for
 from fbsde_keras.errors import Array
-from fbsde_keras.runtime import Tensor, muted
+from fbsde_keras.runtime import Tensor
+from fbsde_keras.startup import muted
 
 PROGRAMS_KEPT = 8  # A solve takes two or three, and each holds about 30 MB.
 # A session spends 40 microseconds of Python on each array that it is fed, so arrays up to this size
@@ -26,12 +27,8 @@ MOST_PACKED = 2**13
 
 @functools.cache
 def start() -> None:
-    """Starts the devices and XLA, which announce themselves on first use."""
-    with muted():
-        # Refused once the user's own code has started the devices; their choice then stands.
-        with contextlib.suppress(RuntimeError, ValueError):
-            for gpu in tf.config.list_physical_devices("GPU"):
-                tf.config.experimental.set_memory_growth(gpu, True)
+    """Starts XLA, which announces itself on first use."""
+    with runtime.computing(), muted():
         # A constant that XLA must fold makes the MLIR bridge speak too.
         Compiled(lambda x: tf.gather(x, [0]) + tf.einsum("i->i", x))(np.ones(1, "float32"))
 

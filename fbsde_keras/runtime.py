@@ -1,49 +1,17 @@
-"""TensorFlow itself: a quiet start, and settings held for one call."""
+"""TensorFlow's devices, and the settings that it is held at during our calls."""
 
 import contextlib
+import functools
 import os
 import re
-import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_STDERR = threading.RLock()
+import numpy as np
+import tensorflow as tf
 
-
-@contextlib.contextmanager
-def muted() -> Iterator[None]:
-    """Holds back what C++ writes to stderr, and shows it only if the block fails.
-
-    TF_CPP_MIN_LOG_LEVEL would do the same, but for the rest of the user's process.
-    """
-    sys.stderr.flush()
-    with _STDERR, tempfile.TemporaryFile() as held:
-        terminal = os.dup(2)
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        except Exception:
-            held.seek(0)
-            os.write(terminal, held.read())
-            raise
-        finally:
-            os.dup2(terminal, 2)
-            os.close(terminal)
-
-
-with muted():
-    import keras
-    import tensorflow as tf
-
-    tf.config.list_physical_devices("GPU")  # The first search for GPUs is noisy too.
-
-if keras.backend.backend() != "tensorflow":
-    raise ImportError(
-        f"fbsde_keras needs Keras's tensorflow backend; got {keras.backend.backend()!r}. "
-        "Set KERAS_BACKEND=tensorflow."
-    )
+from fbsde_keras.startup import muted
 
 Tensor = Any
 
@@ -53,14 +21,76 @@ def on_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
+def device_name() -> str:
+    """Such as "CPU", or "GPU (NVIDIA H100)"."""
+    if not on_gpu():
+        return "CPU"
+    details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
+    return f"GPU ({details.get('device_name', 'unnamed')})"
+
+
+@functools.cache
+def _start_devices() -> int:
+    """Returns the process that started them."""
+    with muted():
+        # Refused once the user's own code has started the devices; their choice then stands.
+        with contextlib.suppress(RuntimeError, ValueError):
+            for gpu in tf.config.list_physical_devices("GPU"):
+                tf.config.experimental.set_memory_growth(gpu, True)
+        tf.config.list_logical_devices()
+    return os.getpid()
+
+
+class _Switches:
+    """TensorFlow's process-wide switches, held from the first caller's entry to the last's exit.
+
+    TF32 keeps ten bits of a product, which is the size of the default tolerance. NumPy's promotion
+    would make float64 of every float32 tensor that meets an array.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._callers, self._undo = threading.Lock(), 0, contextlib.ExitStack()
+
+    def hold(self) -> None:
+        with self._lock:
+            if not self._callers:
+                self._turn_off()
+            self._callers += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._callers -= 1
+            if not self._callers:
+                self._undo.close()
+
+    def _turn_off(self) -> None:
+        if not isinstance(tf.constant(1.0), tf.Tensor):
+            raise ValueError(
+                "fbsde_keras can't run under TensorFlow's dtype_conversion_mode 'safe' or 'all', "
+                "which can't be switched off once it is on. Use 'legacy'."
+            )
+        config, numpy = tf.config.experimental, tf.experimental.numpy
+        if (tf.constant(1.0) * np.ones(1)).dtype == tf.float64:
+            prefers_float32 = numpy.asarray(1.0).dtype == tf.float32
+            self._undo.callback(numpy.experimental_enable_numpy_behavior, prefers_float32)
+            numpy.experimental_enable_numpy_behavior(prefers_float32, "off")
+        before = config.tensor_float_32_execution_enabled()
+        self._undo.callback(config.enable_tensor_float_32_execution, before)
+        config.enable_tensor_float_32_execution(False)
+
+
+_SWITCHES = _Switches()
+
+
 @contextlib.contextmanager
 def computing() -> Iterator[None]:
-    """Wraps our compiled calls: full float32 products, and XLA's refusals in plain words.
-
-    TF32 keeps ten bits of a product, which is the size of the default tolerance.
-    """
-    before = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
+    """Wraps each call that users make. It holds the switches, and puts XLA's refusals in words."""
+    if _start_devices() != os.getpid():
+        raise RuntimeError(
+            "This process was forked from one that had already used TensorFlow, and would hang. "
+            "Start workers with multiprocessing.get_context('spawn')."
+        )
+    _SWITCHES.hold()
     try:
         yield
     except tf.errors.InvalidArgumentError as error:
@@ -74,7 +104,7 @@ def computing() -> Iterator[None]:
             raise
         raise ValueError(not_compilable("A coefficient", found[1])) from None
     finally:
-        tf.config.experimental.enable_tensor_float_32_execution(before)
+        _SWITCHES.release()
 
 
 def not_compilable(name: str, operation: str) -> str:

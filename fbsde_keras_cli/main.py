@@ -60,8 +60,12 @@ def main(argv: Sequence[str], own_process: bool = False) -> int:
 
     if own_process:
         gc.disable()
-    import fbsde_keras as fk
-    from fbsde_keras_cli import commands
+    try:
+        import fbsde_keras as fk
+        from fbsde_keras_cli import commands
+    except ImportError as error:
+        print(f"fbsde-keras: {error}", file=sys.stderr)
+        return BAD_INPUT
 
     if own_process:
         # Searching TensorFlow's objects for garbage costs over a second, on import and on exit.

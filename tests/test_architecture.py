@@ -2,7 +2,7 @@ import re
 
 from conftest import ROOT
 
-ORDER = ["errors", "runtime", "data", "compiled", "files", "capture", "marks", "problem"]
+ORDER = ["errors", "startup", "runtime", "data", "compiled", "files", "capture", "marks", "problem"]
 ORDER += [
     "simulate",
     "networks",

@@ -16,7 +16,7 @@ from fbsde_keras.problem.events import merge_dates
 from fbsde_keras.simulate.euler import Moment, Scheme
 from fbsde_keras.simulate.rollout import trace_paths
 from fbsde_keras.simulate.timeline import Timeline
-from fbsde_keras.storage.identity import DifferentProblem, Identity
+from fbsde_keras.train.identity import DifferentProblem, Identity
 from fbsde_keras.train.survey import formulate, survey_of
 
 DATES = st.lists(st.floats(0, 1), min_size=1, max_size=12)

@@ -78,7 +78,7 @@ def test_a_run_killed_ten_times_ends_on_the_same_result(python, tmp_path):
         process.send_signal(number)
         process.communicate()
         assert process.returncode == -number
-        torn += any((tmp_path / "killed").glob("*.partial"))
+        torn += any((tmp_path / "killed").glob(".partial-*"))
         reached.append(iterations(tmp_path / "killed"))
     assert reached[-1] > 525  # Past the first round, so that its assessment was resumed too.
     assert torn >= 2 and reached == sorted(set(reached))
@@ -184,7 +184,6 @@ def test_a_full_disk_leaves_the_earlier_files_whole(python, run, export):
 import resource, signal, sys
 import fbsde_keras as fk
 from keras import ops
-from fbsde_keras.storage.directory import _replacing
 solution = fk.solve(fk.FBSDE(0.5, 1, diffusion=1, terminal=ops.sin), 1e-2, directory="run")
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
@@ -193,7 +192,7 @@ try:
 except OSError as error:
     print(error)
 try:
-    with _replacing(fk.files.Path("run/fbsde_checkpoint.npz")) as file:
+    with fk.files.replacing(fk.files.Path("run/fbsde_checkpoint.npz")) as file:
         file.write(bytes(30_000))
 except OSError as error:
     print(error)

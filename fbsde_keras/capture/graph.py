@@ -27,6 +27,8 @@ OWN_KINDS = (INPUT, NUMBER, LITERAL, SIZE, LOOP, BRANCH)
 # Operations whose value moves in steps, besides those that give integers or truth values.
 STEPPED = ("Floor", "Ceil", "Round", "Rint", "Sign", "FloorDiv", "FloorMod", "Mod")
 _COMPARISONS = ("Less", "LessEqual", "Greater", "GreaterEqual", "LowerBound", "UpperBound")
+# Attributes of free text that are known to be no path or address, as `DebugIdentity`'s are.
+HARMLESS_TEXT = {"equation", "bad_indices_policy", "message", "src_format", "dst_format"}
 _NEUTRAL = {"Mul": 1, "AddV2": 0}
 
 
@@ -230,15 +232,13 @@ def definition(op: str) -> Any:
 
 
 def only_computes(op: str) -> bool:
-    """Whether an operation has no state, calls no other function and opens no file."""
-    if (
-        not (op[:1].isupper() and hasattr(tf.raw_ops, op))
-        or op == "ImmutableConst"
-        or "PyFunc" in op
-    ):
+    """Whether an operation has no state, calls no other function and names no file or host."""
+    if not (op[:1].isupper() and hasattr(tf.raw_ops, op)):
         return False
     found = definition(op)
     textual = any(each.type == tf.string.as_datatype_enum for each in found.input_arg)
+    free = (v.name for v in found.attr if "string" in v.type and not v.allowed_values.list.s)
+    textual |= not set(free) <= HARMLESS_TEXT
     return not (found.is_stateful or textual or any("func" in each.type for each in found.attr))
 
 

@@ -81,6 +81,10 @@ class Equation:
         ]
 
     @property
+    def nodes(self) -> list[Any]:
+        return [family.nodes for family in self.families]
+
+    @property
     def boundaries(self) -> Boundaries | None:
         return self._special_steps[0]
 

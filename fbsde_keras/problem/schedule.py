@@ -61,7 +61,7 @@ class Schedule:
 
     def __init__(self, dates: Array, events: Sequence[CapturedEvent], dtype: str) -> None:
         self.dates, self.events, periods = dates, tuple(events), np.arange(len(dates))
-        self.nothing, self.touch = 2 * len(dates), 2 * len(dates) + 1
+        self.dtype, self.nothing, self.touch = dtype, 2 * len(dates), 2 * len(dates) + 1
         due = np.zeros((self.touch + 1, len(events)), bool)
         readings, outlook = np.zeros(due.shape), np.zeros((len(dates), 3, len(events)))
         for k, event in enumerate(events):

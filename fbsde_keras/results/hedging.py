@@ -1,4 +1,4 @@
-"""The minimum-variance hedge, and a backtest of it."""
+"""A backtest of the minimum-variance hedge."""
 
 from typing import Any, NamedTuple
 
@@ -8,11 +8,10 @@ import tensorflow as tf
 from fbsde_keras.compiled import Compiled
 from fbsde_keras.errors import Array, brief, vector
 from fbsde_keras.problem.equation import Equation
-from fbsde_keras.problem.layout import solve_psd
-from fbsde_keras.problem.state import Point
 from fbsde_keras.results.paths import gather
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.serving.endpoints import Endpoints
+from fbsde_keras.serving.hedge import least_variance
 from fbsde_keras.simulate.euler import Moment, Scheme
 from fbsde_keras.simulate.grid import Grid, Steps
 from fbsde_keras.simulate.life import Life
@@ -28,48 +27,22 @@ class Backtest(NamedTuple):
     unhedged: Array
 
 
-def components(equation: Equation, traded: Any) -> list[int]:
-    """The traded components' indices, checked; by default all."""
-    if traded is None:
-        return list(range(equation.d))
-    indices = vector("traded", traded)
+def components(equation: Equation, traded: Any) -> Array:
+    """1 for each traded component and 0 for the others, [d]; by default all are traded."""
+    indices = np.arange(equation.d) if traded is None else vector("traded", traded)
     if not np.isin(indices, np.arange(equation.d)).all():
         raise ValueError(
             f"traded must list components of X, from 0 to {equation.d - 1}; got {brief(traded)}."
         )
-    return np.unique(indices).astype(int).tolist()
+    return np.isin(np.arange(equation.d), indices).astype(equation.dtype)
 
 
-def least_variance(equation: Equation, point: Point, traded: list[int]) -> Tensor:
-    """The regression of dY on the traded part of dX, [B, n, d]."""
-    rows = equation.rows
-    # Pairs of how a unit of independent noise moves X, and how it moves Y.
-    noises = [(equation.diffusion(point), point.z)] if equation.m else []
-    for family, r in zip(equation.families, point.r, strict=True):
-        noises += family.noises(point, r)
-    mask = np.isin(np.arange(equation.d), traded).astype(equation.dtype)
-    if not noises:
-        return tf.zeros([point.x.shape[0], rows.n, equation.d], equation.dtype)
-    if all(loading.diagonal for loading, _ in noises):
-        covariance = sum(loading.pull(exposure) for loading, exposure in noises)
-        variance: Tensor = sum(tf.square(loading.values) for loading, _ in noises)
-        return rows.full(tf.math.divide_no_nan(covariance, variance[:, None]) * mask)
-    matrices = [loading.matrix() * mask[:, None] for loading, _ in noises]
-    covariance = sum(
-        tf.matmul(e, m, transpose_b=True) for m, (_, e) in zip(matrices, noises, strict=True)
-    )
-    return solve_psd(sum(tf.matmul(m, m, transpose_b=True) for m in matrices), covariance)
-
-
-def backtest(
-    endpoints: Endpoints, traded: list[int], paths: int, seed: int, grid: Grid
-) -> Backtest:
+def backtest(endpoints: Endpoints, mask: Array, paths: int, seed: int, grid: Grid) -> Backtest:
     """Wealth starts at Y0, is financed as the driver says, and gains holdings . (dX - drift dt).
 
     It pays what the events do, with `Exercise` by the learned rule.
     """
     equation, policy = endpoints.equation, endpoints.policy
-    mask = np.isin(np.arange(equation.d), traded)
 
     def run(numbers: Tensor, seed: Tensor, *fed: Tensor) -> dict[str, Tensor]:
         scheme = Scheme(equation, seed, SIMULATION + numbers, Steps(*fed))
@@ -82,7 +55,7 @@ def backtest(
             dt = step.increments.duration(step.moment.dt)
             delta = endpoints.slope(step.moment.t, point.x) * mask
             move = (step.x_after - point.x - equation.mean_drift(point) * dt)[:, None]
-            holdings = least_variance(equation, point, traded), delta, tf.zeros_like(delta)
+            holdings = least_variance(equation, point, mask), delta, tf.zeros_like(delta)
             gains, accruing = [tf.reduce_sum(held * move, 2) for held in holdings], dt
             if step.passage:
                 before, life = life, life.through(equation, step.passage, point.y)

@@ -1,6 +1,8 @@
 """The result of a solve."""
 
+import dataclasses
 import functools
+import io
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,12 +23,13 @@ from fbsde_keras.results.paths import Paths, simulate
 from fbsde_keras.results.report import with_error
 from fbsde_keras.results.scenario import Scenario, scenario
 from fbsde_keras.serving.control import ControlEndpoints, Start, endpoints_of
-from fbsde_keras.serving.endpoints import Anchor
 from fbsde_keras.serving.export import check_replaceable, export
+from fbsde_keras.serving.hedge import least_variance
 from fbsde_keras.simulate.grid import MOST_STEPS
 from fbsde_keras.simulate.noise import SCORE
 from fbsde_keras.solver.answer import Answer
 from fbsde_keras.solver.settings import Settings, fraction
+from fbsde_keras.storage import saved
 
 PLOTTED_DATES, PLOTTED_PATHS = 33, 4096  # Of an exposure profile, which is then smooth to the eye.
 
@@ -67,8 +70,9 @@ class Solution:
         seconds: The time that this call spent in each phase.
     """
 
+    @runtime.computing()
     def __init__(
-        self, answer: Answer, settings: dict[str, Any], seconds: dict[str, float], chief: bool
+        self, answer: Answer, settings: Settings, seconds: dict[str, float], chief: bool = True
     ) -> None:
         self._y0, self._objective, self.limits, gap, self.u_error = answer.verdict
         self.y0, self.y0_error = self._y0.value, self._y0.error
@@ -86,7 +90,7 @@ class Solution:
         self._endpoints = endpoints_of(self._policy, answer.grid, self._at_start)
         # The estimate that took the work.
         self._main = (isinstance(self._equation, Bellman) and self._objective) or self._y0
-        self._greeks = Greeks(answer, self._endpoints, Settings(**settings))
+        self._greeks = Greeks(answer, self._endpoints, settings)
         self._traced: dict[str, Any] = {}
 
     def y(self, t: Any, x: Any, *, extrapolate: bool = False) -> Array:
@@ -113,6 +117,7 @@ class Solution:
         self._control("u")
         return self._field("u", t, x, extrapolate)
 
+    @runtime.computing()
     def value(self, t: Any, x: Any, *, extrapolate: bool = False) -> Array:
         """The best objective from these states, [B]."""
         self._control("value")
@@ -132,6 +137,7 @@ class Solution:
         function = functools.partial(self._endpoints.exercise, sides=(by,) if by else EXERCISE)
         return self._call(f"exercise {by}", function, *self._trusted(t, x, extrapolate))
 
+    @runtime.computing()
     def gradient(self, t: Any, x: Any, *, extrapolate: bool = False) -> Array:
         """The gradient of Y in x, [B, n, d]: a price's delta. Z is this times sigma.
 
@@ -141,9 +147,10 @@ class Solution:
         if not (first := t[:, 0] < self._answer.grid.nodes[1]).any():
             return self._call("gradient", self._endpoints.gradient, t, x)
         bent = not np.allclose(x[first], self._equation.x0, 1e-6, 0)
-        self._endpoints.anchor = self._anchor(bent)
+        self._endpoints.anchor = self._greeks.anchor(bent)
         return self._call(f"first gradient {bent}", self._endpoints.anchored_gradient, t, x)
 
+    @runtime.computing()
     def estimate(self, t: Any, x: Any, order: int = 0, rtol: float | None = None) -> Estimated:
         """Y [B, n], its gradient [B, n, d] or its Hessian [B, n, d, d], each with an error bar.
 
@@ -155,18 +162,17 @@ class Solution:
                 Hessian. Where that is cheap, those two go on to a fifth and a third of this.
         """
         order, (times, states) = whole("order", order, 0, 2), self._states(t, x)
-        with runtime.computing():
-            return self._greeks.estimate(
-                times[:, 0], states, order, None if rtol is None else fraction(rtol)
-            )
+        return self._greeks.estimate(
+            times[:, 0], states, order, None if rtol is None else fraction(rtol)
+        )
 
+    @runtime.computing()
     def scenario(self, problem: Problem, rtol: float | None = None) -> Scenario:
         """The change in Y0 to the same problem with other numbers, with no new training.
 
         `rtol` is a part of the change; by default, as for a Hessian in `estimate`.
         """
-        with runtime.computing():
-            return scenario(self._greeks, problem, None if rtol is None else fraction(rtol))
+        return scenario(self._greeks, problem, None if rtol is None else fraction(rtol))
 
     def hedge(
         self, t: Any, x: Any, traded: Sequence[int] | None = None, *, extrapolate: bool = False
@@ -176,10 +182,11 @@ class Solution:
 
         def holdings(t: Any, x: Any) -> dict[str, Any]:
             point = self._endpoints.point(t, x)
-            return {"hedge": hedging.least_variance(self._equation, point, chosen)}
+            return {"hedge": least_variance(self._equation, point, chosen)}
 
-        return self._call(f"hedge {chosen}", holdings, *self._trusted(t, x, extrapolate))
+        return self._call(f"hedge {chosen.tolist()}", holdings, *self._trusted(t, x, extrapolate))
 
+    @runtime.computing()
     def backtest(
         self,
         traded: Sequence[int] | None = None,
@@ -192,10 +199,12 @@ class Solution:
         grid = self._answer.timeline.grid(whole("steps", steps, 1, MOST_STEPS))
         return hedging.backtest(self._endpoints, chosen, paths, seed, grid)
 
+    @runtime.computing()
     def simulate(self, paths: int = 1000, seed: int = 0, x0: Any = None) -> Paths:
         """Fresh paths on the model's grid, from `x0` or else the problem's own start."""
         return simulate(self._endpoints, paths, seed, self._start(x0))
 
+    @runtime.computing()
     def exposure(
         self,
         paths: int = 20_000,
@@ -205,14 +214,14 @@ class Solution:
         dates: Any = None,
     ) -> Exposure:
         """The law of Y(t, X_t) on the `dates`, or else on the model's grid; with error bars."""
-        with runtime.computing():
-            return exposure(
-                self._endpoints, self._greeks, paths, seed, quantiles, self._start(x0), dates
-            )
+        return exposure(
+            self._endpoints, self._greeks, paths, seed, quantiles, self._start(x0), dates
+        )
 
+    @runtime.computing()
     def score(self, policy: Any) -> Score:
         """Scores your own policy, a constant or a function of `s`, on the objective's paths."""
-        control, objective, seed = self._control("score"), self._objective, self._settings["seed"]
+        control, objective, seed = self._control("score"), self._objective, self._settings.seed
         assert objective is not None
         ours, theirs = control.scorer(self._policy, seed), control.rival(self._policy, seed, policy)
 
@@ -222,11 +231,11 @@ class Solution:
 
         timeline, rough = self._answer.timeline, self._equation.structure.rough
         ladder = Ladder(both, ours.batch, SCORE, timeline, objective.steps // 4, map, rough)
-        with runtime.computing():
-            ladder.add(objective.paths)
+        ladder.add(objective.paths)
         found = ladder.estimate(8 * np.finfo(self._equation.dtype).eps * np.abs(objective.value))
         return Score(*np.column_stack([found.value, found.error]).ravel().tolist())
 
+    @runtime.computing()
     def plot(self, path: Any = None) -> Any:
         """A figure of Y or the policy, exercise, exposure and training; saved if given a path."""
         target = None if path is None else plots.check_figure_path(path)
@@ -251,6 +260,7 @@ class Solution:
             profile = self.exposure(PLOTTED_PATHS, dates=paths.t[nodes])
         return plots.draw(plots.Picture(fields, exercise, profile, paths, self.history), target)
 
+    @runtime.computing()
     def export(self, path: Any) -> None:
         """Writes the SavedModel. Among several workers, only the chief writes."""
         if self._chief:
@@ -259,10 +269,34 @@ class Solution:
                 self._policy,
                 self._answer.grid,
                 path,
-                {**self._settings, **self.summary()},
+                {**dataclasses.asdict(self._settings), **self.summary()},
                 self._at_start,
-                self._anchor(True),
+                self._greeks.anchor(True),
             )
+
+    @runtime.computing()
+    def save(self, path: Any) -> None:
+        """Writes one file, from which `load` needs nothing else. Only the chief writes."""
+        if self._chief:
+            saved.save(self.parts, path)
+
+    @classmethod
+    @runtime.computing()
+    def load(cls, path: Any) -> "Solution":
+        """From a file that `save` wrote, or from a finished run's directory. It runs no Python."""
+        return cls(*saved.load(path))
+
+    @property
+    def parts(self) -> saved.Saved:
+        """All that it is made from."""
+        answer = self._answer._replace(policy=self._policy)
+        return saved.Saved(answer, self._settings, self.seconds)
+
+    @runtime.computing()
+    def __reduce__(self) -> tuple:
+        file = io.BytesIO()
+        saved.write(self.parts, file)
+        return _unpickled, (file.getvalue(),)
 
     def summary(self) -> dict[str, Any]:
         """The result and its cost, as plain values fit for JSON."""
@@ -294,20 +328,17 @@ class Solution:
             rows.insert(1, ("u", f"about {self.u_error:.1%} from the best policy"))
         verdict = "yes" if self.converged else "NO"
         rows.append(
-            ("converged", f"{verdict} (rtol {self._settings['rtol']:g}; +- is a 95% interval)")
+            ("converged", f"{verdict} (rtol {self._settings.rtol:g}; +- is a 95% interval)")
         )
         rows += [("", limit) for limit in self.limits]
         cost = (
-            f"{sum(self.seconds.values()):.1f} s on {'GPU' if runtime.on_gpu() else 'CPU'}: "
+            f"{sum(self.seconds.values()):.1f} s on {runtime.device_name()}: "
             f"{self._answer.iterations:,} iterations at {self._answer.grid.steps} steps, "
             f"then {self._main.paths:,} paths at up to {self._main.steps}"
         )
         return report.table([*rows, ("cost", cost)])
 
-    def _anchor(self, bent: bool) -> Anchor | None:
-        with runtime.computing():
-            return self._greeks.anchor(bent)
-
+    @runtime.computing()
     def _trusted(self, t: Any, x: Any, extrapolate: bool) -> tuple[Array, Array]:
         t, x = self._states(t, x)
         if extrapolate or (inside := self._call("inside", self._endpoints.inside, t, x)).all():
@@ -368,6 +399,7 @@ class Solution:
         function = functools.partial(self._endpoints.fields, names=name)
         return self._call(name, function, *self._trusted(t, x, extrapolate))
 
+    @runtime.computing()
     def _call(self, key: str, function: Callable[..., dict[str, Any]], *inputs: Array) -> Array:
         dtype, endpoints = self._equation.dtype, self._endpoints
         if key not in self._traced:
@@ -376,6 +408,10 @@ class Solution:
                 lambda *parts: endpoints.any_size(function, *parts), autograph=False
             )
             self._traced[key] = whole_batch.get_concrete_function(*specs)
-        with runtime.computing():
-            (value,) = self._traced[key](*(tf.constant(value, dtype) for value in inputs)).values()
+        (value,) = self._traced[key](*(tf.constant(value, dtype) for value in inputs)).values()
         return value.numpy()
+
+
+@runtime.computing()
+def _unpickled(stored: bytes) -> Solution:
+    return Solution(*saved.read("The pickled solution", io.BytesIO(stored)))

@@ -13,8 +13,8 @@ import tensorflow as tf
 from fbsde_keras.runtime import Tensor
 
 # The first path number of each use, so that no two uses share paths. Users' own start at 0.
-TRAINING, PILOT, AUDIT, ESTIMATE, SURFACE, SCORE, SIMULATION, SCOUT, DUAL = (
-    k << 48 for k in range(1, 10)
+TRAINING, PILOT, AUDIT, ESTIMATE, SURFACE, SCORE, SIMULATION, SCOUT, DUAL, VALIDATION = (
+    k << 48 for k in range(1, 11)
 )
 
 # Streams: each use of random numbers within a path has its own. The estimate's checks take those

@@ -48,6 +48,7 @@ class Proposal:
         self, tilts: Array, shares: Array, extra: tuple[ExtraJumps | None, ...], dtype: str
     ) -> None:
         self.tilts, self.shares, self.extra = tilts, shares / shares.sum(), extra
+        self.dtype = dtype
         self.drifts = Data(tilts.swapaxes(0, 1), dtype)
         self.log_shares = Data(np.log(self.shares), dtype)
         self.thresholds = Data(np.cumsum(self.shares)[:-1], dtype)

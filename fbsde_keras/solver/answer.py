@@ -9,6 +9,7 @@ from fbsde_keras.networks.functions import Functions
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.timeline import Timeline
 from fbsde_keras.train.deep_fbsde import DeepFBSDE
+from fbsde_keras.train.survey import Survey
 
 
 class Verdict(NamedTuple):
@@ -29,9 +30,16 @@ class Answer(NamedTuple):
 
     verdict: Verdict
     policy: Functions
-    formulation: Formulation
-    timeline: Timeline
+    survey: Survey
     grid: Grid
     history: dict[str, list]
     iterations: int
     model: DeepFBSDE | None
+
+    @property
+    def formulation(self) -> Formulation:
+        return self.survey.formulation
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.survey.timeline

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from fbsde_keras.solver.callbacks import Callbacks
 from fbsde_keras.train.board import TensorBoard
 
 
@@ -23,13 +25,15 @@ class Monitor:
     Attributes:
         seconds: The time spent in each phase.
         board: Where to log, if anywhere.
+        callbacks: The user's.
     """
 
     def __init__(self, progress: bool) -> None:
         self.seconds: dict[str, float] = collections.defaultdict(float)
         self.board: TensorBoard | None = None
+        self.callbacks = Callbacks()
         self.signal: int | None = None
-        self._progress = progress
+        self._progress = progress and sys.stderr is not None
         self._bar: Any = None
         self._timing = False
 
@@ -62,6 +66,7 @@ class Monitor:
         self._bar.set_description(doing)
 
     def close(self) -> None:
+        self.callbacks.end()
         if self._bar is not None:
             self._bar.close()
         if self.board:

@@ -14,13 +14,14 @@ from fbsde_keras.simulate.jumps import RateError
 from fbsde_keras.solver import decisions
 from fbsde_keras.solver.answer import Answer
 from fbsde_keras.solver.assessment import Assessor
+from fbsde_keras.solver.callbacks import STOPPED
 from fbsde_keras.solver.monitor import Monitor
 from fbsde_keras.solver.plan import CHUNK
-from fbsde_keras.solver.pool import WORKERS, side_by_side
+from fbsde_keras.solver.pool import shared, side_by_side
 from fbsde_keras.solver.settings import Settings
 from fbsde_keras.solver.stage import Stage
 from fbsde_keras.train.batches import FRESH
-from fbsde_keras.train.deep_fbsde import DeepFBSDE
+from fbsde_keras.train.deep_fbsde import DeepFBSDE, assign
 from fbsde_keras.train.loop import Loop
 from fbsde_keras.train.memory import check_memory
 from fbsde_keras.train.optimiser import RoundSchedule, Soap
@@ -49,17 +50,12 @@ class Run:
     def answer(self) -> Answer:
         model, stage = self.model, self.stage
         assert stage.verdict is not None
-        parts = model.policy, model.formulation, model.timeline, model.grid
+        parts = model.policy, self.survey, model.grid
         return Answer(stage.verdict, *parts, stage.history, stage.iterations, model)
 
     def restore(self, arrays: dict[str, Array]) -> bool:
         """Takes the stored variables, and says so, if they have this model's names and shapes."""
-        shapes = {name: tuple(variable.shape) for name, variable in self.variables.items()}
-        if shapes != {name: array.shape for name, array in arrays.items()}:
-            return False
-        for name, variable in self.variables.items():
-            variable.assign(arrays[name].astype(variable.dtype))
-        return True
+        return assign(self.variables, arrays)
 
     def finish(self, pause: Callable[[bool], None]) -> None:
         """Works until there is a verdict.
@@ -68,7 +64,7 @@ class Run:
         such point may be far off.
         """
         stage = self.stage
-        with ThreadPoolExecutor(WORKERS) as self._pool:
+        with ThreadPoolExecutor(2) as self._pool:
             while stage.verdict is None:
                 try:
                     self._train(pause)
@@ -114,30 +110,35 @@ class Run:
     def _train(self, pause: Callable[[bool], None]) -> None:
         stage, plan, optimiser = self.stage, self.stage.plan, self._optimiser
         length = min(plan.iterations, stage.position + self._iterations_left)
-        share = -(-plan.batch // self.settings.replicas)
+        share, callbacks = -(-plan.batch // self.settings.replicas), self.monitor.callbacks
         self.monitor.expect(stage.iterations, stage.iterations + max(0, length - stage.position))
         self._schedule.begin(
             plan.rate, int(optimiser.iterations.numpy()) - stage.position, max(1, length)
         )
-        while stage.position < length:
+        while stage.position < length and not callbacks.stopped:
             # The first iteration stands alone, to give the optimiser its first bases.
             end = min(length, stage.position // CHUNK * CHUNK + CHUNK if stage.position else 1)
-            with self.monitor.timing("training" if stage.position else "compilation"):
-                losses = self._loop(share)(np.full((end - stage.position, share), FRESH))
-                stage.iterations += len(losses)
-                stage.position = end
-                self.model.check_fault()
-                optimiser.realign()
-            self._check(losses)
-            if end == 1 and self._scorer:  # Training leaves much of a second core idle.
-                self._pool.submit(self._scorer.prepare, self.model.grid)
-            loss, rate = (
-                np.nanmean(losses.sum(1)),
-                self._schedule(int(optimiser.iterations.numpy()) - 1),
-            )
-            self.monitor.trained(stage.note(float(loss), self.model.y0.numpy(), float(rate)))
+            with callbacks.epoch(len(stage.history["loss"]), self.model, optimiser) as logs:
+                logs["loss"] = self._descend(end - stage.position, share)
+                logs["learning_rate"] = float(self._schedule(int(optimiser.iterations.numpy()) - 1))
+                row = stage.note(logs["loss"], self.model.y0.numpy(), logs["learning_rate"])
+                self.monitor.trained(row)
             pause(False)
         stage.trained |= stage.position == plan.iterations
+
+    def _descend(self, iterations: int, share: int) -> float:
+        """Returns the mean loss."""
+        stage = self.stage
+        with self.monitor.timing("training" if stage.position else "compilation"):
+            losses = self._loop(share)(np.full((iterations, share), FRESH))
+            stage.iterations += iterations
+            stage.position += iterations
+            self.model.check_fault()
+            self._optimiser.realign()
+        self._check(losses)
+        if stage.position == 1 and self._scorer:  # Training leaves much of a second core idle.
+            self._pool.submit(self._scorer.prepare, self.model.grid)
+        return float(np.nanmean(losses.sum(1)))
 
     def _check(self, losses: Array) -> None:
         scales = self.model.policy.scales
@@ -158,15 +159,21 @@ class Run:
             self.monitor.say,
         )
         assessment = assessor.assess()
-        if assessment.review.beaten and not stage.setbacks and self._iterations_left > 0:
+        may_retry = not (stage.setbacks or self.monitor.callbacks.stopped)
+        if assessment.review.beaten and may_retry and self._iterations_left > 0:
             raise DivergenceError("Training stepped off the peak that it started on.")
         found = assessor.findings(assessment)
         plan = decisions.next_round(
             stage.plan, found, stage.earlier, settings, self._iterations_left
         )
-        if plan is None:
+        callbacks = self.monitor.callbacks
+        if plan is None or callbacks.stopped:
+            if callbacks.end():
+                assessment = assessor.assess()
             verdict = assessor.conclude(assessment)
-            if not stage.trained:
+            if callbacks.stopped and (plan or stage.position < stage.plan.iterations):
+                verdict.limits.insert(0, f"{STOPPED} after {stage.iterations:,} iterations.")
+            elif not stage.trained:
                 verdict.limits.insert(
                     0, f"Training was cut at {stage.iterations:,} iterations. Raise max_iterations."
                 )
@@ -184,9 +191,8 @@ class Run:
         """Starts afresh with a safer plan, or gives up."""
         stage = self.stage
         stage.setbacks += 1
-        plan = decisions.after_setback(
-            stage.plan, error, stage.setbacks, self.settings, self._iterations_left
-        )
+        left = 0 if self.monitor.callbacks.stopped else self._iterations_left
+        plan = decisions.after_setback(stage.plan, error, stage.setbacks, self.settings, left)
         if plan is None and isinstance(error, RateError):
             raise error from None
         if plan is None:
@@ -202,4 +208,6 @@ class Run:
         self._build()
 
     def _map(self, function: Callable[[Any], Any], jobs: Iterable[Any]) -> Iterator[Any]:
+        if self.strategy:
+            return shared(self.strategy, function, jobs, self.monitor.check_signals)
         return side_by_side(function, jobs, self.monitor.check_signals)

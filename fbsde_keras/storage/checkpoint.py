@@ -2,10 +2,12 @@
 
 It has three parts. "problem" is the captured problem. "solution", once there is one, is the
 result with its functions as a graph; reading it takes nothing from the blocks' code or from the
-solver's plans. "stage", "network" and the variables are what training needs in order to go on.
+solver's plans; it also holds the survey, so that it needs no source. "stage", "network"
+and the variables are what training needs in order to go on.
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +17,15 @@ from fbsde_keras.capture.graph import Graph
 from fbsde_keras.errors import Array
 from fbsde_keras.estimate.ladder import Estimate
 from fbsde_keras.marks.basis import Hinges
-from fbsde_keras.networks.frozen import Frozen
-from fbsde_keras.solver.answer import Verdict
+from fbsde_keras.networks.frozen import Frozen, freeze
+from fbsde_keras.solver.answer import Answer, Verdict
 from fbsde_keras.solver.decisions import Progress
 from fbsde_keras.solver.plan import Plan
+from fbsde_keras.solver.settings import Settings
 from fbsde_keras.solver.stage import Stage
-from fbsde_keras.storage.identity import Identity, Recogniser
+from fbsde_keras.train.identity import Identity, Recogniser
+from fbsde_keras.train.records import Record
+from fbsde_keras.train.survey import Survey
 
 FORMAT = 2
 
@@ -46,10 +51,12 @@ class Result(NamedTuple):
     iterations: int
     functions: Frozen | None = None
     nodes: Array | None = None
+    survey: Record | None = None
+    seconds: Mapping[str, float] = {}
 
 
 class Checkpoint(NamedTuple):
-    """`stage` is None if a finished run's can't be read, which only stops it from going on."""
+    """`stage` is None in a saved solution, or if a finished run's can't be read; it can't go on."""
 
     settings: dict[str, Any]
     versions: dict[str, str]
@@ -60,9 +67,36 @@ class Checkpoint(NamedTuple):
     variables: dict[str, Array]
 
 
+def of(
+    survey: Survey,
+    settings: Settings,
+    answer: Answer | None,
+    stage: Stage | None,
+    variables: dict[str, Array],
+    seconds: Mapping[str, float],
+) -> Checkpoint:
+    equation, result = survey.formulation.equation, None
+    if answer is not None:
+        functions = freeze(answer.policy.copy())  # A copy has plain variables under any strategy.
+        course = answer.verdict, answer.history, answer.iterations
+        result = Result(*course, functions, answer.grid.nodes, Record.of(survey), seconds)
+    network = Network(
+        equation.rows.separable,
+        survey.extremes,
+        survey.clocked,
+        survey.faded,
+        bool(survey.tails),
+        survey.blurred,
+        bool(survey.regulators),
+        bool(equation.problem.guess),
+    )
+    made = dataclasses.asdict(settings), files.versions(), Identity.of(equation.problem)
+    return Checkpoint(*made, result, stage, network, variables)
+
+
 def encode(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Array]]:
     settings, _, problem, result, stage, network, variables = checkpoint
-    assert isinstance(problem, Identity) and stage is not None
+    assert isinstance(problem, Identity)
     arrays = variables | {f"problem/{name}": value for name, value in problem.facts.items()}
 
     def put(name: str, graph: Graph) -> None:
@@ -72,16 +106,20 @@ def encode(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Array]]:
 
     for name, graph in problem.graphs.items():
         put(name, graph)
-    progress = {k: v for k, v in vars(stage).items() if k not in ("history", "verdict")}
     header = files.header(FORMAT, settings) | {
         "problem": {"facts": list(problem.facts), "graphs": list(problem.graphs)},
-        "history": stage.history,
         "solution": None,
-        "stage": progress | {"plan": dataclasses.asdict(stage.plan)},
+        "stage": None,
         "network": network._asdict(),
     }
+    if stage is not None:
+        progress = {k: v for k, v in vars(stage).items() if k not in ("history", "verdict")}
+        header["stage"] = progress | {"plan": dataclasses.asdict(stage.plan)}
+        header["history"] = stage.history
     if result is not None:
-        assert result.functions is not None and result.nodes is not None
+        assert result.functions and result.nodes is not None and result.survey
+        header["history"] = result.history
+        arrays |= {f"survey/{name}": value for name, value in result.survey.arrays.items()}
         graph, y0, bases = result.functions
         put("solution", graph)
         arrays |= {"solution/y0": y0, "solution/nodes": result.nodes}
@@ -89,7 +127,8 @@ def encode(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Array]]:
             parts = hinges._asdict() | {"mixing": mixing}
             arrays |= {f"solution/{index}/{k}": v for k, v in parts.items() if v is not None}
         counts = {"iterations": result.iterations, "families": len(bases)}
-        header["solution"] = _verdict_to_json(result.verdict) | counts
+        further = {"survey": result.survey.entries, "seconds": result.seconds}
+        header["solution"] = _verdict_to_json(result.verdict) | counts | further
     return header, arrays
 
 
@@ -110,7 +149,10 @@ def decode(header: dict[str, Any], arrays: dict[str, Array]) -> Checkpoint:
         bases = [basis(f"solution/{index}/") for index in range(solution["families"])]
         functions = Frozen(graph("solution"), arrays["solution/y0"], bases)
         verdict, nodes = verdict_from_json(solution), arrays["solution/nodes"]
-        result = Result(verdict, history, solution["iterations"], functions, nodes)
+        own = {k.removeprefix("survey/"): v for k, v in arrays.items() if k.startswith("survey/")}
+        survey = Record(solution["survey"], own) if own else None
+        further = functions, nodes, survey, solution.get("seconds", {})
+        result = Result(verdict, history, solution["iterations"], *further)
     try:
         stage = stage_from_json(header["stage"], history)
     except (KeyError, TypeError):

@@ -11,7 +11,7 @@ from fbsde_keras.problem.equation import Equation
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.storage import checkpoint
 from fbsde_keras.storage.checkpoint import Checkpoint, Network, Result
-from fbsde_keras.storage.identity import DifferentProblem
+from fbsde_keras.train.identity import DifferentProblem
 from fbsde_keras.train.survey import Survey
 
 SAME_MOMENT = 1e-5  # In powers of the marks' root mean square.

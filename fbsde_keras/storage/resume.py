@@ -12,12 +12,13 @@ from fbsde_keras.networks.frozen import FrozenPolicy
 from fbsde_keras.problem.structure import has_diagonal_shapes
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.solver.answer import Answer, Verdict
+from fbsde_keras.solver.callbacks import STOPPED
 from fbsde_keras.solver.contest import NewRun
 from fbsde_keras.solver.run import Run
 from fbsde_keras.solver.settings import Settings
 from fbsde_keras.storage.checkpoint import Checkpoint, Network
 from fbsde_keras.storage.directory import Directory
-from fbsde_keras.storage.identity import DifferentProblem
+from fbsde_keras.train.identity import DifferentProblem
 from fbsde_keras.train.survey import Survey, survey_of, without_guess
 
 FIXED = ("seed", "steps", "dtype", "replicas")  # A run can go on under any change to the rest.
@@ -45,6 +46,8 @@ def goes_on(stored: Checkpoint, asked: Settings) -> bool:
         return True
     if not stored.result.verdict.limits:
         return False
+    if stored.result.verdict.limits[0].startswith(STOPPED):
+        return True
     looser = asked.rtol > before.rtol or asked.atol > before.atol
     used = stored.result.verdict.y0.paths
     more_paths = asked.max_paths != before.max_paths and (asked.max_paths or np.inf) > used
@@ -106,8 +109,8 @@ def resume(
         return run.answer
     if frozen is None or result.nodes is None:
         raise ValueError(f"The weights in {folder.path} are damaged. Remove the run to restart.")
-    parts = as_stored.formulation, as_stored.timeline, Grid(result.nodes, settings.dtype)
-    return Answer(result.verdict, frozen, *parts, result.history, result.iterations, None)
+    grid = Grid(result.nodes, settings.dtype)
+    return Answer(result.verdict, frozen, as_stored, grid, result.history, result.iterations, None)
 
 
 def _as_stored(survey: Survey, network: Network, settings: Settings) -> Survey:

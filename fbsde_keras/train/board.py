@@ -34,14 +34,14 @@ class TensorBoard(keras.callbacks.Callback):
         self._writers: dict[str, Any] = {}
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._settings = {**self.model.get_config(), **self._settings}
+        self._settings = {**self.model.settings, **self._settings}
         self.write(int(self.model.optimizer.iterations), self.model.y0.numpy())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        optimizer, logs["y0"] = self.model.optimizer, self.model.y0.numpy()
-        self.write(
-            int(optimizer.iterations), logs["y0"], logs["loss"], float(optimizer.learning_rate)
-        )
+        optimizer, y0 = self.model.optimizer, self.model.y0.numpy()
+        # Not through the logs, in which other callbacks expect only scalars.
+        self.model.history.history.setdefault("y0", []).append(y0)
+        self.write(int(optimizer.iterations), y0, logs["loss"], float(optimizer.learning_rate))
 
     def on_train_end(self, logs: Any = None) -> None:
         self.close()

@@ -25,12 +25,14 @@ from fbsde_keras.train import batches, losses
 from fbsde_keras.train.flows import latest_times
 from fbsde_keras.train.loop import Loop
 from fbsde_keras.train.memory import check_memory
+from fbsde_keras.train.saving import Saveable
 from fbsde_keras.train.survey import Survey, formulate, survey_of, without_guess
 
 WIDEST = 4096
 
 
-class DeepFBSDE(keras.Model):
+@keras.saving.register_keras_serializable("fbsde_keras")
+class DeepFBSDE(Saveable):
     """Y0 as a weight, and Dense blocks for Z and for R at each time step.
 
     Its input is a batch of path numbers [B], from which it makes the noise. Its output is the
@@ -52,6 +54,7 @@ class DeepFBSDE(keras.Model):
             It also starts from a problem's `guess`, and gives a stiff control its first feedback.
     """
 
+    @runtime.computing()
     def __init__(
         self,
         problem: Problem | Survey,
@@ -82,6 +85,7 @@ class DeepFBSDE(keras.Model):
             problem if isinstance(problem, Survey) else survey_of(formulation, seed, steps, tails)
         )
         super().__init__(dtype=equation.dtype, name="deep_fbsde")
+        self.survey = survey
         self.formulation, self.equation = survey.formulation, survey.formulation.equation
         self.timeline, self.layout, self.seed = survey.timeline, layout, seed
         self.stabilised = False  # See `losses.stepwise`.
@@ -132,10 +136,15 @@ class DeepFBSDE(keras.Model):
         """The weights under the names that checkpoints use."""
         return {**self.policy.named_weights, "paths_drawn": self.drawn}
 
-    def export(self, filepath: Any) -> None:
+    def export(self, filepath: Any, format: str = "tf_saved_model", verbose: Any = None) -> None:
         """Writes the policy as a SavedModel, as `Solution.export` does."""
-        export(self.policy, self.grid, filepath, self.get_config())
+        if format != "tf_saved_model":
+            raise ValueError(f"format must be 'tf_saved_model'; got {brief(format)}.")
+        export(self.policy, self.grid, filepath, self.settings)
+        if verbose:
+            print(f"Saved the policy at {filepath}.")
 
+    @runtime.computing()
     def call(self, paths: Tensor) -> Tensor:
         _, mismatch, fault = self._outcome(self._scheme(paths))()
         self._note(fault)
@@ -177,7 +186,7 @@ class DeepFBSDE(keras.Model):
         optimizer.apply([optimizer.scale_loss(slope) for slope in slopes], self.trainable_weights)
         self.drawn.assign_add(size * replicas)
         self._note(fault)
-        if optimizer is getattr(self, "optimizer", None):  # Only `fit` reports Keras's metrics.
+        if self.compiled and optimizer is self.optimizer:  # Only `fit` reports Keras's metrics.
             self._count(data, mismatch)
         return errors
 
@@ -221,21 +230,27 @@ class DeepFBSDE(keras.Model):
         optimizer = keras.optimizers.Adam(3e-3) if optimizer is None else optimizer
         super().compile(optimizer, jit_compile=jit_compile, **kwargs)
 
+    @runtime.computing()
     def fit(
         self,
         x: Any = None,
         *,
-        batch_size: int = 256,
+        batch_size: int | None = None,
         steps_per_epoch: int | None = None,
         shuffle: bool = True,
         callbacks: Any = None,
         validation_data: Any = None,
+        validation_split: float = 0.0,
+        validation_batch_size: int | None = None,
         **kwargs: Any,
     ) -> Any:
         """As in Keras. `x` is a fixed set of path numbers, or how many, or None for fresh paths.
 
-        With fresh paths an epoch has `steps_per_epoch` batches, 100 by default.
+        A batch has 256 paths by default. With fresh paths an epoch has `steps_per_epoch` batches,
+        100 by default. `validation_data` is given as for `evaluate`.
         """
+        if validation_split and validation_data is None:
+            x, validation_data = batches.split(x, validation_split)
         if x is None:
             count = 100 if steps_per_epoch is None else steps_per_epoch
             data, steps_per_epoch = batches.fresh(batch_size, count), None
@@ -243,39 +258,37 @@ class DeepFBSDE(keras.Model):
             data = batches.fixed(x, batch_size, self.seed if shuffle else None)
         self._prepare("train", data)
         if validation_data is not None:
-            validation_data = batches.fixed(validation_data, batch_size)
+            validation_data = batches.unseen(validation_data, validation_batch_size or batch_size)
         guard = keras.callbacks.LambdaCallback(on_epoch_end=self._check_epoch)
-        with runtime.computing():
-            return super().fit(
-                data,
-                steps_per_epoch=steps_per_epoch,
-                shuffle=False,
-                callbacks=[guard, *tf.nest.flatten(callbacks or [])],
-                validation_data=validation_data,
-                **kwargs,
-            )
+        return super().fit(
+            data,
+            steps_per_epoch=steps_per_epoch,
+            shuffle=False,
+            callbacks=[guard, *tf.nest.flatten(callbacks or [])],
+            validation_data=validation_data,
+            **kwargs,
+        )
 
+    @runtime.computing()
     def evaluate(self, x: Any = 4096, batch_size: int | None = None, **kwargs: Any) -> Any:
-        """The loss on a fixed set of paths, given as for `fit`."""
-        if not isinstance(x, tf.data.Dataset):
-            x = batches.fixed(x, batch_size or 256)
-        self._prepare("test", x)
-        with runtime.computing():
-            loss = super().evaluate(x, **kwargs)
+        """The loss on so many paths that training never sees, or on those with these numbers."""
+        data = batches.unseen(x, batch_size)
+        self._prepare("test", data)
+        loss = super().evaluate(data, **kwargs)
         self.check_fault()
         return loss
 
+    @runtime.computing()
     def predict(self, x: Any, batch_size: int | None = None, **kwargs: Any) -> Any:
-        """The terminal mismatch on a fixed set of paths, given as for `fit`."""
-        data = batches.fixed(x, batch_size or 256)
+        """The terminal mismatch on paths that are given as for `evaluate`."""
+        data = batches.unseen(x, batch_size)
         self._prepare("predict", data)
-        with runtime.computing():
-            mismatch = super().predict(data, **kwargs)
+        mismatch = super().predict(data, **kwargs)
         self.check_fault()
-        return mismatch[: len(batches.numbers(x))]
+        return mismatch[batches.counted(data)[: len(mismatch)]]
 
-    def get_config(self) -> dict[str, Any]:
-        """The arguments that rebuild this model, given the problem."""
+    @property
+    def settings(self) -> dict[str, Any]:
         policy = self.policy
         shape = {"steps": self.steps, "layout": self.layout, "width": policy.width}
         return {
@@ -285,13 +298,6 @@ class DeepFBSDE(keras.Model):
             "dtype": self.dtype,
             "rare_events": bool(policy.tails or policy.guessed.any()),
         }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "DeepFBSDE":
-        raise ValueError(
-            "A file can't hold a problem's functions. Make DeepFBSDE(problem, ...) as before, "
-            "and call its load_weights with this file."
-        )
 
     def _scheme(self, paths: Tensor, training: bool = False) -> Scheme:
         paths, steps, seed = tf.cast(paths, tf.int64), self.grid.fixed(), self._seed.tensor
@@ -337,3 +343,13 @@ class DeepFBSDE(keras.Model):
                 f"The loss was not finite in epoch {epoch + 1}; those batches left the weights "
                 "alone. Try a lower learning rate or more steps, or let fk.solve choose them."
             )
+
+
+def assign(variables: dict[str, Any], arrays: dict[str, Array]) -> bool:
+    """Gives the variables these values, and says so, if the names and shapes are the same."""
+    shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
+    if shapes != {name: array.shape for name, array in arrays.items()}:
+        return False
+    for name, variable in variables.items():
+        variable.assign(arrays[name].astype(variable.dtype))
+    return True

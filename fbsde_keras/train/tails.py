@@ -75,7 +75,7 @@ def find_tails(
         structure = equation.structure._replace(lognormal=heavy)
         if heavy and equation.contract and equation.contract.schedule.has_barrier:
             structure = structure._replace(rough=True)  # Its bridge is then not exact.
-        equation = type(equation)(equation.problem, structure, [f.nodes for f in equation.families])
+        equation = type(equation)(equation.problem, structure, equation.nodes)
         if (_beyond(equation, sample) > NEGLIGIBLE * sample.moment(sample.excess, 1)).any():
             equation = _with_longer_tables(equation).checked_on(found.states)
             proposal = scout.wide_proposal(equation, scales, formulation.may_tilt, reverts)
@@ -209,8 +209,9 @@ def _with_fitted_knots(equation: Equation, proposal: Proposal) -> Equation:
             knots = fitted_knots(law.atoms, weights, knots, family.nodes.curves)
             old = old.changed(basis=scalar_basis(law, size, knots))
         every.append(old)
-    nodes = [family.nodes for family in equation.families]
-    return type(equation)(_with_sources(equation.problem, every), equation.structure, nodes)
+    return type(equation)(
+        _with_sources(equation.problem, every), equation.structure, equation.nodes
+    )
 
 
 def _with_sources(problem: Captured, every: list[Sources]) -> Captured:
