@@ -5,7 +5,7 @@ import dataclasses
 from typing import Any
 
 from fbsde_keras import runtime
-from fbsde_keras.errors import vector
+from fbsde_keras.errors import brief, vector
 from fbsde_keras.problem.statement import FBSDE, Control
 from fbsde_keras.results.solution import Solution
 from fbsde_keras.solver.answer import Answer
@@ -17,6 +17,7 @@ from fbsde_keras.solver.replicas import check_in_step, check_strategy, is_chief
 from fbsde_keras.solver.run import Run
 from fbsde_keras.solver.settings import Settings
 from fbsde_keras.solver.stage import Stage
+from fbsde_keras.solver.warm import check_same_form, warm_run
 from fbsde_keras.storage.directory import Directory
 from fbsde_keras.storage.format1 import Fingerprint
 from fbsde_keras.storage.resume import goes_on, resume, settings_for
@@ -40,6 +41,7 @@ def solve(
     progress: bool = True,
     reference: Any = None,
     callbacks: Any = None,
+    start: Solution | None = None,
 ) -> Solution:
     """Solves a problem to a tolerance, and chooses whatever isn't given.
 
@@ -58,6 +60,8 @@ def solve(
         progress: Whether to show a progress bar.
         reference: A known Y0 for TensorBoard to draw. It has no effect on the result.
         callbacks: Keras callbacks. To them, each row of the history is an epoch.
+        start: A solution of the same problem with other numbers. Its blocks train only if they
+            must, and the result is held to the same checks. A stored run takes precedence.
 
     Raises:
         DivergenceError: Training blew up, and so did every safer attempt.
@@ -66,6 +70,8 @@ def solve(
     replicas, chief = strategy.num_replicas_in_sync if strategy else 1, is_chief(strategy)
     settings = Settings(rtol, atol, seed, steps, max_iterations, max_paths, dtype, replicas)
     reference = None if reference is None else vector("reference", reference)
+    if not isinstance(start, Solution | None):
+        raise TypeError(f"start must be an fk.Solution or None; got {brief(start)}.")
     listeners = Callbacks(callbacks)
     folder = None if directory is None else Directory(directory, chief)
 
@@ -87,6 +93,8 @@ def solve(
                 settings = settings_for(stored, settings, folder)
             format_1 = stored is not None and isinstance(stored.problem, Fingerprint)
             formulation = formulate(problem, settings.dtype, settings.rtol, format_1)
+            if start:
+                check_same_form("start", start.parts.answer.policy.equation, formulation.equation)
             check_memory(formulation.equation, settings.steps or 1, 1, 1)
             survey = survey_of(formulation, settings.seed, settings.steps)
             # A finished run can be reopened where nothing may be written.
@@ -96,13 +104,15 @@ def solve(
                 stored = folder.read()  # Again, now that no other run can change it.
                 settings = settings_for(stored, settings, folder)
             check_in_step(strategy, stored.stage.iterations if stored and stored.stage else 0)
-            found: Answer | Run = (
-                resume(stored, survey, settings, folder, new_run)
-                if folder and stored
-                else new_run(survey, settings, None)
-            )
-        if survey.rivals and not stored:
-            found = new_run(best_start(survey, settings, new_run), settings, None)
+            found: Answer | Run | None = None
+            if folder and stored:
+                found = resume(stored, survey, settings, folder, new_run)
+            elif start:
+                found = warm_run(start.parts.answer, survey, settings, new_run)
+        if found is None:
+            survey = best_start(survey, settings, new_run) if survey.rivals else survey
+            with monitor.timing("set-up"):
+                found = new_run(survey, settings, None)
         if isinstance(found, Run):
             if folder and chief:
                 monitor.board = TensorBoard(folder.path, reference, dataclasses.asdict(settings))

@@ -83,7 +83,7 @@ class Compiled:
             self.program.place(instead[key].astype(key.array.dtype)) if key in instead else own
             for key, own in zip(self._data, self._numbers, strict=True)
         ]
-        values = [tf.convert_to_tensor(weight.value) for weight in self.weights]
+        values = [weight.value.read_value() for weight in self.weights]
         outputs = self.program([*inputs, *numbers, *values, *self._captured])
         return tf.nest.pack_sequence_as(self._traced.structured_outputs, outputs)
 
@@ -185,7 +185,7 @@ class _HostProgram:
             call = self._idle[-1] if self._idle else self._new_call()
             if call.updated and self._idle:
                 self._idle.pop()
-        arrays = [v.numpy() if tf.is_tensor(v) else v for v in arguments]
+        arrays = [v.numpy() if isinstance(v, tf.Tensor | tf.Variable) else v for v in arguments]
         values = (
             np.concatenate([arrays[i] for i in pack], None)
             if len(pack) > 1

@@ -157,7 +157,8 @@ def test_a_stiff_penalty_through_each_interface(tmp_path):
     assert_best(problem, solution)
     solution.export(tmp_path / "export")
     x, reopened = np.array([[0.4, 100.1]]), solve(problem, 1e-2, directory=tmp_path / "run")
-    for u in (fk.load(tmp_path / "export").policy(0.5, x)["u"], reopened.u(0.5, x)):
+    loaded = fk.load(tmp_path / "export")
+    for u in (loaded.policy(0.5, x)["u"], reopened.u(0.5, x)):
         np.testing.assert_allclose(u, problem.reference.u(0.5, x), rtol=0.01)
 
 

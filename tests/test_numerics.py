@@ -12,7 +12,7 @@ from scipy import special, stats
 import fbsde_keras as fk
 from fbsde_keras.estimate.audit import audit
 from fbsde_keras.estimate.estimator import FINEST_BASE, Estimator, Goal
-from fbsde_keras.estimate.ladder import Ladder
+from fbsde_keras.estimate.ladder import Ladder, on_each_grid
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.formulation.hamiltonian import OfAdjoint
 from fbsde_keras.formulation.optimality import shortfall
@@ -53,7 +53,7 @@ def ladder_of(value, noise=1e-4):
     def sample(first, grid):
         return value(grid.steps) + noise * np.random.default_rng(first).normal(size=(1000, 1))
 
-    return Ladder(sample, 1000, 0, UNIFORM, 8, map)
+    return Ladder(on_each_grid(sample), 1000, 0, UNIFORM, 8, map)
 
 
 def test_the_ladder_removes_first_order_bias_and_covers_the_rest():
@@ -119,7 +119,7 @@ def audited(model):
     def sample(first, grid):
         return sampler(first, grid).value
 
-    ladder = Ladder(sample, sampler.batch, 0, model.timeline, 8, map)
+    ladder = Ladder(on_each_grid(sample), sampler.batch, 0, model.timeline, 8, map)
     ladder.add(8192)
     return ladder.estimate(np.zeros(1)), audit(sampler, ladder, map, np.zeros(1))
 
@@ -175,7 +175,7 @@ def test_the_bar_covers_a_step_bias_that_noise_can_hide(leftover):
             added = np.array([0.03, 0.035 * (grid.steps < 32), 0.065 * (grid.steps < 16)])
             return 1 + 512 * leftover / grid.steps**2 + np.tensordot(added, parts, 1)
 
-        ladder = Ladder(sample, 1024, 0, UNIFORM, 8, map)
+        ladder = Ladder(on_each_grid(sample), 1024, 0, UNIFORM, 8, map)
         estimator = Estimator(ladder, Goal(1e-3, 0.0, None), np.ones(1), 100, lambda _: None)
         estimator.sharpen()
         assert not estimator.limits("Y0")

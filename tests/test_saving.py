@@ -90,7 +90,8 @@ def test_save_replaces_only_a_saved_solution_and_load_names_what_is_wrong(kept, 
 @pytest.mark.parametrize("change", [('\\"Relu\\"', '\\"ReadFile\\"'), ('"Timeline"', '"eval"')])
 def test_a_stored_graph_may_only_compute(kept, tmp_path, change):
     arrays = dict(np.load(kept[1] / "call"))
-    assert change[0] in (header := arrays["header"].item())
+    header = arrays["header"].item()
+    assert change[0] in header
     np.savez(tmp_path / "changed.npz", **arrays | {"header": header.replace(*change)})
     with pytest.raises(ValueError, match=r"damaged.*(ReadFile|eval)"):
         fk.Solution.load(tmp_path / "changed.npz")

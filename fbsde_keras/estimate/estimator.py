@@ -7,7 +7,13 @@ import numpy as np
 
 from fbsde_keras.errors import Array, DivergenceError
 from fbsde_keras.estimate.duality import Gap
-from fbsde_keras.estimate.ladder import FINE, LEFTOVER, MIDDLE, VALUE, Z95, Estimate, Ladder
+from fbsde_keras.estimate.ladder import (
+    FINE,
+    MIDDLE,
+    Estimate,
+    Ladder,
+    planning_variance,
+)
 from fbsde_keras.simulate.jumps import RateError
 
 AIM = 0.7  # Of the tolerance, so that a true error beyond it is far rarer than 1 in 20.
@@ -62,7 +68,7 @@ class Estimator:
         self.floor_causes = [ROUNDING] * len(spread)
         self.gap, self.finest_base = Gap(*np.zeros((2, len(spread)))), FINEST_BASE
         self.step_remedy = "Smooth the coefficients"
-        self._start(ladder)
+        self.begin(ladder)
 
     @property
     def learned(self) -> Array:
@@ -92,7 +98,7 @@ class Estimator:
 
     def paths_needed(self, error: Array) -> float:
         """To bring every component's noise down to `error`."""
-        variance = Z95**2 * self.ladder.variances[VALUE] + 4 * self.ladder.variances[LEFTOVER]
+        variance = planning_variance(self.ladder.variances)
         return np.divide(variance, error**2, out=np.zeros_like(variance), where=error > 0).max()
 
     def sharpen(self) -> None:
@@ -112,7 +118,7 @@ class Estimator:
             excess = np.max(bias[short] / (STEP_SHARE * room[short] + 1e-300), initial=0)
             if excess > 1 and ladder.base < self.finest_base:
                 # What extrapolation leaves falls fourfold when the steps are doubled.
-                self._start(ladder.finer(2 if excess < 4 or 4 * ladder.base > FINEST_BASE else 4))
+                self.begin(ladder.finer(2 if excess < 4 or 4 * ladder.base > FINEST_BASE else 4))
                 continue
             left, wanted = self.most_paths - ladder.paths, self.paths_needed(room) - ladder.paths
             if left <= 0 or excess >= 2:
@@ -121,7 +127,7 @@ class Estimator:
                 short
             ].all()
             if grid_noise and wanted > 8 * ladder.paths and ladder.base < self.finest_base // 4:
-                self._start(ladder.finer(2))
+                self.begin(ladder.finer(2))
                 continue
             try:
                 # At most fourfold at a time, since the variance is itself an estimate.
@@ -129,7 +135,7 @@ class Estimator:
             except (DivergenceError, RateError):
                 if ladder.base >= 8 * first_base:
                     raise
-                self._start(ladder.finer(2))
+                self.begin(ladder.finer(2))
 
     def limits(self, name: str) -> list[str]:
         """If the tolerance is not met, a sentence with the main cause and its remedy."""
@@ -181,7 +187,7 @@ class Estimator:
             other > tolerance, other / 2, np.maximum(AIM * (tolerance - other), other / 8)
         )
 
-    def _start(self, ladder: Ladder) -> None:
+    def begin(self, ladder: Ladder) -> None:
         """Takes the first paths, on a finer grid if this one is unstable."""
         self._report("estimating")
         for factor in (1, 2, 4):

@@ -22,7 +22,17 @@ ROUGH_FALL = 2**-0.5  # Order a half, which a step or a root in a coefficient ca
 SLOWEST_FALL = 0.9  # Grids that seem to converge more slowly still are far from any order.
 MOST_BASE = MOST_FED_STEPS // 8  # The audit splits the coarsest grid's steps in 8 or more.
 Sample = Callable[[int, Grid], Array]
+Samples = Callable[[int, list[Grid]], Array]
 Mapper = Callable[[Callable[..., Array], Iterable[Any]], Iterator[Any]]
+
+
+def on_each_grid(sample: Sample) -> Samples:
+    return lambda first, grids: np.array([sample(first, grid) for grid in grids])
+
+
+def planning_variance(variances: Array) -> Array:
+    """The squared bar times the number of paths, from the variances of the `COMBINATIONS`."""
+    return Z95**2 * variances[VALUE] + SMOOTH_FACTOR**2 * variances[LEFTOVER]
 
 
 class Estimate(NamedTuple):
@@ -53,47 +63,46 @@ class Estimate(NamedTuple):
 
 
 class Ladder:
-    """Running moments of `sample(first_path, grid)` [B, k] on grids of N, 2N and 4N steps.
+    """Running moments of `sample(first_path, grids)` [3, B, k] on grids of N, 2N and 4N steps.
 
     The finer grids split the steps of the coarsest, so all three share its dates and its paths.
     `rough` says that the bias may hold a term of order a half, however the grids behave.
+    `share` is the work of a sample, over that of a hedged path on each grid.
     """
 
     def __init__(
         self,
-        sample: Sample,
+        sample: Samples,
         batch: int,
         first_path: int,
         timeline: Timeline,
         base: int,
         mapper: Mapper,
         rough: bool = False,
+        share: float = 1.0,
     ) -> None:
-        self._rough = rough
+        self._rough, self._share = rough, share
         self.sample, self.batch = sample, batch
         self._first_path, self._timeline, self._mapper = first_path, timeline, mapper
         coarse = timeline.grid(min(base, MOST_BASE))
         self.base = coarse.steps
         self.grids = [coarse.split(parts, 4 // parts) for parts in (1, 2, 4)]
-        self.steps_per_path, self.paths = 7 * self.base, 0
+        self.steps_per_path, self.paths = 7 * self.base * share, 0
 
     def finer(self, factor: int) -> "Ladder":
         """An empty ladder with more steps, on the same path numbers."""
-        return self.of(self.sample, factor)
+        return self.of(self.sample, self.batch, self._share, factor)
 
-    def of(self, sample: Sample, factor: int = 1) -> "Ladder":
+    def of(self, sample: Samples, batch: int, share: float = 1.0, factor: int = 1) -> "Ladder":
         """The same for other samples."""
-        parts = self.batch, self._first_path, self._timeline, self.base * factor, self._mapper
-        return Ladder(sample, *parts, self._rough)
+        parts = batch, self._first_path, self._timeline, self.base * factor, self._mapper
+        return Ladder(sample, *parts, self._rough, share)
 
     def add(self, paths: float) -> None:
         """Samples at least this many more paths."""
         first = self._first_path + self.paths
         starts = range(first, first + max(1, int(np.ceil(paths))), self.batch)
-        jobs = [(start, grid) for start in starts for grid in self.grids[::-1]]
-        results = self._mapper(lambda job: self.sample(*job), jobs)
-        for _ in starts:
-            grids = np.array([next(results) for _ in range(3)][::-1])
+        for grids in self._mapper(lambda start: self.sample(start, self.grids), starts):
             if not np.isfinite(grids).all():
                 raise DivergenceError(f"Paths of {self.base} or more steps were not finite.")
             self._absorb(np.einsum("cg,gbk->cbk", COMBINATIONS, grids))

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from fbsde_keras.errors import Array, DivergenceError
-from fbsde_keras.estimate.ladder import Estimate, Ladder
+from fbsde_keras.estimate.ladder import Estimate, Ladder, on_each_grid
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.problem.bellman import Bellman
 from fbsde_keras.simulate.grid import Grid
@@ -38,7 +38,7 @@ def marginal_value(sampler: ValueSampler, like: Ladder, guess: Array) -> Estimat
             found.append(guess + ((ahead - behind) / 2 - (move @ guess)[:, None]) / move)
         return np.hstack([found[0], found[1] - found[0]])
 
-    ladder, zero = like.of(sample), np.zeros(equation.d)
+    ladder, zero = like.of(on_each_grid(sample), sampler.batch), np.zeros(equation.d)
     try:
         ladder.add(PATHS)
     except (DivergenceError, RateError):

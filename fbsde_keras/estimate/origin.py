@@ -7,7 +7,7 @@ import numpy as np
 
 from fbsde_keras.errors import Array
 from fbsde_keras.estimate.estimator import Estimator, Goal
-from fbsde_keras.estimate.ladder import Ladder, Mapper, Sample
+from fbsde_keras.estimate.ladder import Ladder, Mapper, Sample, on_each_grid
 from fbsde_keras.estimate.sampling import ValueSampler, reweighted
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.noise import ESTIMATE
@@ -63,5 +63,5 @@ class Origin:
         # Of one step of one path: its numbers, and the blocks' products, which vectorise by 8.
         work = equation.breadth * equation.rows.stored + self.sampler.policy.width**2 / 8
         grids = self.timeline, self.base, self.mapper, equation.structure.rough
-        ladder = Ladder(sample, batch, first_path, *grids)
+        ladder = Ladder(on_each_grid(sample), batch, first_path, *grids)
         return Estimator(ladder, goal, spread, runs * work, self.report)

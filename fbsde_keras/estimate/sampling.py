@@ -45,6 +45,7 @@ class Batch(NamedTuple):
     Attributes:
         start: The value block at the path's start, [B, n]; zero where the run has no use for it.
         correction: What to add to `start` for an estimate of the true value there, [B, n].
+        hedge: Z's and R's martingale carried to the start, which `correction` has taken off.
         curvature: The terms of `Sensitivity.curvature`, carried to the start: [3, B, n].
         x: Where the path ended, after any events there, [B, d].
         tilt: The integral of the squared drift given to W, [B].
@@ -56,6 +57,7 @@ class Batch(NamedTuple):
 
     start: Array
     correction: Array
+    hedge: Array
     curvature: Array
     x: Array
     tilt: Array
@@ -105,6 +107,7 @@ class _Sums(NamedTuple):
     predicted: Tensor
     start: Tensor
     correction: Tensor
+    hedge: Tensor
     curvature: Tensor
     tilt: Tensor
     variation: Tensor
@@ -124,23 +127,29 @@ class ValueSampler:
     this changes the samples' variance and not their mean.
 
     Attributes:
+        linear: Whether a sample is just the discounted payoff less a hedge. The value block would
+            then cancel, so it isn't run; and the hedge may be left out too.
         shrinks: Whether a ceiling has any effect. It can't where Y, Z or R do more than hedge.
     """
 
     def __init__(self, policy: Policy, seed: int, audited: bool) -> None:
         """`audited` says whether the program should be able to give the curvature."""
-        self.policy, self.seed, self.audited = policy, seed, audited
+        self.policy, self.seed = policy, seed
         self.equation = equation = policy.equation
         self.batch = batch_size(equation.breadth * equation.rows.stored)
         self._tilted = "z" in equation.reads and equation.m > 0
         self._grows = bool(equation.reads - {"z"}) or (self._tilted and equation.rows.stored > 1)
         self._weighted = self._grows or bool(policy.tails or equation.contract)
         # Otherwise the value block cancels from the sum of the misses.
-        self.reads_value = self._weighted or bool(equation.forward_reads & equation.reads)
+        self._takes_misses = self._weighted or bool(equation.forward_reads & equation.reads)
         events = equation.contract.events if equation.contract else ()
         decides = any(event.kind in EXERCISE or "y" in event.value.reads for event in events)
         only_hedge = equation.reads <= {"y"} and not (equation.forward_reads or decides)
         self.shrinks = bool(policy.tails) and only_hedge
+        special = policy.tails or equation.problem.guess or equation.rows.stored > 1
+        self.linear = equation.structure.linear and only_hedge and not special
+        self.reads_value = self._takes_misses and not self.linear
+        self.audited = audited and not self.linear
         self.program = Compiled(self._simulate, policy.data, policy.weights)
 
     def prepare(self, grid: Grid) -> Callable[[], Any]:
@@ -169,12 +178,13 @@ class ValueSampler:
         ceiling: float = np.inf,
         settled: bool = False,
         pace: Array | float = 1.0,
+        hedged: bool = True,
     ) -> tuple[Any, ...]:
         """For the steps in `span` from `x`, [d] or [B, d]; by default all, from x0 or its box.
 
         `errors` asks for the curvature, as `Sensitivity.curvature` defines it. `settled` says that
         `x` is after the events of its time, as it always is later in a span. `pace` is as for
-        `Scheme`.
+        `Scheme`. Only a `linear` sampler can run without being `hedged`.
         """
         equation, row = self.equation, 0
         if (schedule := equation.problem.schedule) and (settled or (span and span[0])):
@@ -183,7 +193,7 @@ class ValueSampler:
             row = schedule.row_of(grid.nodes[0])
         options = [
             *map(np.int32, (*(span or (0, grid.steps)), row)),
-            *map(np.bool_, (x is None, errors is not None)),
+            *map(np.bool_, (x is None, errors is not None, hedged)),
         ]
         starts = (np.zeros((self.batch, equation.d)) + (0 if x is None else x)).astype(grid.dtype)
         sizes = np.array(np.zeros((2, equation.n)) if errors is None else errors, grid.dtype)
@@ -203,28 +213,46 @@ class ValueSampler:
     ) -> tuple:
         equation, policy, rows = self.equation, self.policy, self.equation.rows
         contract = equation.contract
-        first, stop, row, from_start, wants_curvature, *grid = scalars
+        first, stop, row, from_start, wants_curvature, hedged, *grid = scalars
         paths = numbers[1] + np.arange(self.batch)
         scheme = Scheme(equation, numbers[0], paths, Steps(*grid), policy.proposal, pace=pace)
         wanted = set("zru") | ({"y"} if self.reads_value else set())
         zero = tf.zeros([self.batch, rows.n], equation.dtype)
 
         def at_start(weight: Tensor, miss: Tensor) -> Tensor:
-            return rows.total(weight * miss[:, None]) if self._weighted else miss
+            if not self._weighted:
+                return miss
+            return rows.total(tf.cast(weight, miss.dtype) * miss[:, None])
+
+        def martingale_of(choice: Choice, step: Step) -> Tensor:
+            point, second_order, *_ = choice
+            return scheme.backward(point, step.increments, zero, step.moment.dt, second_order)
+
+        def hedge_if_wanted(step: Step) -> Tensor:
+            def hedge() -> Tensor:
+                return martingale_of(policy.choice(step.moment, step.choice.point.x, wanted), step)
+
+            return tf.cond(hedged, hedge, lambda: zero)
 
         def choose(moment: Moment, x: Tensor, _: _Sums) -> Choice:
-            choice = policy.choice(moment, x, wanted)
+            if self.linear:
+                choice = Choice(
+                    equation.at_rest(moment.reading, x, zero)._replace(lead=moment.lead)
+                )
+            else:
+                choice = policy.choice(moment, x, wanted)
             sensitivity = Sensitivity(policy, scheme, choice.point, moment)
             slopes = sensitivity.slopes() if equation.reads else None
             tilt = sensitivity.tilt(slopes) if slopes and self._tilted else None
             return choice._replace(tilt=tilt, notes=(sensitivity, slopes))
 
         def observe(step: Step, sums: _Sums) -> _Sums:
-            point, second_order, tilt, (sensitivity, slopes) = step.choice
-            weight, predicted, start, correction, curvature, energy, variation, likelihood = sums
+            point, _, tilt, (sensitivity, slopes) = step.choice
+            weight, predicted, start, correction, hedge, curvature, *sizes = sums
+            energy, variation, likelihood = sizes
             dt, is_first = step.moment.dt, step.moment.index == first
             y, driver = point.y, sensitivity.driver(point)
-            martingale = scheme.backward(point, step.increments, zero, dt, second_order)
+            martingale = hedge_if_wanted(step) if self.linear else martingale_of(step.choice, step)
             if equation.midpoint:
                 driver = equation.step_driver(point, step.x_after, martingale, dt)
             if self.shrinks:
@@ -234,13 +262,21 @@ class ValueSampler:
                 y, martingale = y - lost, martingale * kept
                 if slopes:
                     driver -= rows.total(slopes.y * lost[:, None])
-            if self.reads_value:
+            if self._takes_misses:
                 met = contract.before(step.passage, y) if contract and step.passage else y
                 start = tf.where(is_first, met, start)
                 correction += at_start(weight, tf.where(is_first, zero, met - predicted))
                 predicted = y
             if contract and step.passage:
-                weight = rows.product(weight, contract.response(step.passage, y))
+                weight = rows.product(
+                    weight, tf.cast(contract.response(step.passage, y), weight.dtype)
+                )
+            if slopes and self.linear:  # Exact where the driver's terms are constant over the step.
+                exponent = slopes.y[:, 0] * step.increments.duration(dt)
+                driver *= tf.where(
+                    exponent == 0, tf.ones_like(y), -tf.math.expm1(-exponent) / exponent
+                )
+                weight *= 1 + tf.cast(tf.math.expm1(exponent), weight.dtype)[:, None]
             predicted += martingale - driver * step.increments.duration(dt)
             if tilt is not None:
                 energy += tf.reduce_sum(tf.square(tilt), 1) * dt
@@ -254,16 +290,16 @@ class ValueSampler:
             if policy.tails:
                 ratio = tf.exp(step.increments.log_ratio)
                 weight, likelihood = weight * ratio[..., None], likelihood * ratio
-            if slopes and self._grows:
+            if slopes and self._grows and not self.linear:
                 weight = rows.product(weight, sensitivity.growth(slopes, step.increments, tilt))
-            variation += tf.square(at_start(weight, martingale))
-            return _Sums(
-                weight, predicted, start, correction, curvature, energy, variation, likelihood
-            )
+            gain = at_start(weight, martingale)
+            sizes = [energy, variation + tf.square(gain), likelihood]
+            return _Sums(weight, predicted, start, correction, hedge + gain, curvature, *sizes)
 
-        unit = rows.identity(self.batch, equation.dtype)
+        # Without the value block, the weight's rounding would fall on the whole payoff.
+        unit = rows.identity(self.batch, "float64" if self.linear else equation.dtype)
         nothing = _Sums(
-            unit, zero, zero, zero, tf.stack([zero] * 3), zero[:, 0], zero, zero[:, :1] + 1
+            unit, zero, zero, zero, zero, tf.stack([zero] * 3), zero[:, 0], zero, zero[:, :1] + 1
         )
         x0 = tf.where(from_start, scheme.start().x, x)
 
@@ -288,4 +324,6 @@ class ValueSampler:
         last, x = end.passage, end.passage.x if end.passage else end.x
         stopped = Stop(last.arrival, x, last.running, end.after, sums.weight) if last else ()
         sizes = sums.tilt, sums.variation, sums.likelihood, scheme.log_odds(end.clocks)
-        return Batch(sums.start, correction, sums.curvature, x, *sizes, stopped), end.fault
+        return Batch(
+            sums.start, correction, sums.hedge, sums.curvature, x, *sizes, stopped
+        ), end.fault

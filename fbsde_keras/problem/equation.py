@@ -366,7 +366,8 @@ class Equation:
         has_root = term.graph.takes_root_of("x")
         # A barrier's bridge is exact for Euler's step alone, which matters if X starts close to it.
         schedule = self.problem.schedule
-        exact = self.structure.lognormal or (schedule is not None and not schedule.has_barrier)
+        decoupled = not self.structure.forward_reads & LEARNED
+        exact = self.structure.lognormal or (not schedule.has_barrier if schedule else decoupled)
         if not (has_root or (exact and "x" in term.reads)):
             return None, ()
         probes = self.probes(BOUNDARY_PROBES)

@@ -39,9 +39,8 @@ class Structure(NamedTuple):
         non_negative: Whether Y is never negative.
         linear: Whether X is free of Y, Z and R, and the driver and the events' functions are
             affine in them.
-        lognormal: Whether `Equation.proportional` components take a log-normal step. This one is a
-            choice, made for problems with far tails; those with a boundary always do, and
-            those with events but no barrier.
+        lognormal: Whether the problem has far tails. `Equation.proportional` components then take a
+            log-normal step even beside a barrier, or where X reads Y, Z, R or u.
         still: The components that have no noise and no drift.
     """
 

@@ -89,6 +89,10 @@ def exposure(
     values, errors = np.moveaxis(found[order], 0, 2)
     if endpoints.equation.structure.non_negative:
         values = np.maximum(values, 0)
+    if np.array_equal(x0, endpoints.equation.x0) and not endpoints.equation.controls:
+        y0, first = greeks.answer.verdict.y0, times == 0  # The solve has this more sharply.
+        figures = [np.maximum(y0.value, 0), np.minimum(y0.value, 0), *[y0.value] * len(levels)]
+        values[:, first], errors[:, first] = np.array(figures)[:, None], y0.error
     means = np.maximum(values[0], 0), np.minimum(values[1], 0)
     return Exposure(times, *means, values[2:], errors[0], errors[1], errors[2:])
 

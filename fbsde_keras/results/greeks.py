@@ -19,6 +19,7 @@ from fbsde_keras.estimate.derivatives import (
 )
 from fbsde_keras.estimate.duality import Dual
 from fbsde_keras.estimate.estimator import AIM, Estimator, Goal
+from fbsde_keras.estimate.multilevel import multilevel
 from fbsde_keras.estimate.origin import Origin
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.estimate.stencil import Probe
@@ -234,6 +235,8 @@ class Greeks:
                 * np.finfo(self.equation.dtype).eps
                 * (abs(place.value) + abs(place.slope) @ abs(x))
             )
+            if cheaper := multilevel(origin, y):
+                y.begin(cheaper)
             y.sharpen()
             return Derivatives(y.estimate.value, y.estimate.error, y.limits("Y"))
         effort = effort._replace(goal=effort.goal._replace(atol=0.0))

@@ -74,7 +74,8 @@ def draw(picture: Picture, target: Path | None) -> Any:
         panels.append(lambda axes: _exercise(axes, picture, line))
     if picture.exposure:
         panels.append(lambda axes: _exposure(axes, picture.exposure))
-    panels.append(lambda axes: _training(axes, picture.history))
+    if picture.history["loss"]:  # A solve with `start` may not have trained.
+        panels.append(lambda axes: _training(axes, picture.history))
 
     columns = 2 if len(panels) == 4 else min(COLUMNS, len(panels))
     rows = -(-len(panels) // columns)

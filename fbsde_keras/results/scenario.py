@@ -4,7 +4,6 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from fbsde_keras.errors import Array, DivergenceError
 from fbsde_keras.estimate.derivatives import Derivatives, Effort, derivatives
@@ -12,7 +11,6 @@ from fbsde_keras.estimate.origin import Origin
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.estimate.stencil import RICHARDSON
 from fbsde_keras.networks.policy import Policy
-from fbsde_keras.networks.tied import TiedPolicy
 from fbsde_keras.problem.bellman import Bellman
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.schedule import EXERCISE
@@ -22,6 +20,7 @@ from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.jumps import RateError
 from fbsde_keras.solver.assessment import Assessor
 from fbsde_keras.solver.pool import side_by_side
+from fbsde_keras.solver.warm import as_designed, check_same_form, take_blocks
 from fbsde_keras.train import scout
 from fbsde_keras.train.deep_fbsde import DeepFBSDE
 from fbsde_keras.train.survey import Survey, formulate, survey_of
@@ -34,7 +33,6 @@ UNSHARED_BIAS = 0.25
 NEWLY_RARE = scout.RARE / 4  # Jumps to the horizon. Plain paths can't be trusted with fewer.
 BUDGET = 0.5  # Of an estimate's usual work. Beyond that, two solves would do as well.
 MOST_WEIGHT_NOISE = 0.5  # The variance of the logarithm of a path's weight.
-TIMES = 16
 TOO_LARGE = "The change is too large for the old Y, Z and R. Solve the new problem instead."
 
 
@@ -52,7 +50,7 @@ class Scenario(NamedTuple):
 def scenario(greeks: Greeks, problem: Problem, rtol: float | None) -> Scenario:
     old, settings = greeks.answer.verdict.y0, greeks.settings
     formulation = formulate(problem, settings.dtype, settings.rtol)
-    _check_same_form(greeks.equation, formulation.equation)
+    check_same_form("scenario", greeks.equation, formulation.equation)
     effort = greeks.effort(rtol, *DEFAULT)._replace(budget=BUDGET)
     found = Derivatives(old.value + np.nan, old.value + np.inf, [TOO_LARGE])
     survey = survey_of(formulation, settings.seed, settings.steps)
@@ -63,24 +61,6 @@ def scenario(greeks: Greeks, problem: Problem, rtol: float | None) -> Scenario:
             found.limits.append(str(failure))
     change, error, limits = found
     return Scenario(old.value + change, old.error + error, change, error, not limits, limits)
-
-
-def _check_same_form(old: Equation, new: Equation) -> None:
-    def form(equation: Equation) -> dict[str, object]:
-        events = equation.contract.events if equation.contract else ()
-        return {
-            "kind": type(equation).__name__,
-            "sizes of X, Y, W and u": (equation.d, equation.n, equation.m, equation.controls),
-            "jump sources": [family.sources for family in equation.families],
-            "events": [event.kind for event in events if not event.early],
-        }
-
-    for (name, before), after in zip(form(old).items(), form(new).values(), strict=True):
-        if before != after:
-            raise ValueError(
-                f"A scenario may change only numbers, but this problem differs in its {name}: "
-                f"{after} for {before}. Solve it instead."
-            )
 
 
 def _with_old_blocks(greeks: Greeks, survey: Survey) -> DeepFBSDE | None:
@@ -98,35 +78,9 @@ def _with_old_blocks(greeks: Greeks, survey: Survey) -> DeepFBSDE | None:
     if design.tails and survey.tails and _same_marks(old.equation, equation):
         tails = dataclasses.replace(survey.tails, proposal=design.tails.proposal)
         survey = dataclasses.replace(survey, tails=tails)
-    kept = {name: getattr(design, name) for name in ("extremes", "clocked", "faded", "blurred")}
-    survey = dataclasses.replace(survey, **kept)
-    model = DeepFBSDE(
-        survey, greeks.answer.grid.steps, width=design.width, seed=greeks.settings.seed
-    )
-    # These follow from the new problem's dates and coefficients, and were never learned.
-    own = {k: w.numpy() for k, w in model.policy.named_weights.items() if k in ("clock", "guide")}
-    ours, theirs = ({k: w.shape for k, w in v.named_weights.items()} for v in (model.policy, old))
-    if ours != theirs:
-        return None
-    model.policy.inherit(old)
-    for name, value in own.items():
-        model.policy.named_weights[name].assign(value)
-    model.regrid(model.steps)
-    if equation.m and isinstance(model.policy, TiedPolicy):
-        before, after = (_noise_sizes(each) for each in (old.equation, equation))
-        model.policy.scale_noise(
-            np.divide(after, before, out=np.ones(equation.m), where=before > 0)
-        )
-    return model
-
-
-def _noise_sizes(equation: Equation) -> Array:
-    """Of each column of sigma, at x0 and over time, [m]."""
-    probes = equation.probes(1).rows(np.zeros(TIMES, int))
-    t = equation.horizon * (np.arange(TIMES)[:, None] + 0.5) / TIMES
-    point = equation.complete(probes._replace(t=tf.constant(t, equation.dtype)))
-    sigma = equation.diffusion(point).finite()
-    return np.sqrt(np.square(sigma.values).mean(0).reshape(-1, equation.m).sum(0))
+    steps, seed = greeks.answer.grid.steps, greeks.settings.seed
+    model = DeepFBSDE(as_designed(survey, old), steps, width=design.width, seed=seed)
+    return model if take_blocks(model, old) else None
 
 
 def _paced(old: Policy, after: Origin, survey: Survey) -> Origin:

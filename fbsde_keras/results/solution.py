@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from fbsde_keras import runtime
 from fbsde_keras.errors import Array, brief, finite_array, whole
-from fbsde_keras.estimate.ladder import Ladder
+from fbsde_keras.estimate.ladder import Ladder, on_each_grid
 from fbsde_keras.formulation.control import ControlFormulation
 from fbsde_keras.problem.bellman import Bellman
 from fbsde_keras.problem.schedule import EXERCISE
@@ -74,7 +74,7 @@ class Solution:
     def __init__(
         self, answer: Answer, settings: Settings, seconds: dict[str, float], chief: bool = True
     ) -> None:
-        self._y0, self._objective, self.limits, gap, self.u_error = answer.verdict
+        self._y0, self._objective, self.limits, gap, self.u_error, _ = answer.verdict
         self.y0, self.y0_error = self._y0.value, self._y0.error
         self.bounds = None
         if gap is not None:
@@ -230,7 +230,9 @@ class Solution:
             return np.hstack([rival, ours(*job) - rival])
 
         timeline, rough = self._answer.timeline, self._equation.structure.rough
-        ladder = Ladder(both, ours.batch, SCORE, timeline, objective.steps // 4, map, rough)
+        ladder = Ladder(
+            on_each_grid(both), ours.batch, SCORE, timeline, objective.steps // 4, map, rough
+        )
         ladder.add(objective.paths)
         found = ladder.estimate(8 * np.finfo(self._equation.dtype).eps * np.abs(objective.value))
         return Score(*np.column_stack([found.value, found.error]).ravel().tolist())

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from fbsde_keras import runtime
 from fbsde_keras.problem.contract import Arrival
 from fbsde_keras.problem.equation import Equation
 from fbsde_keras.problem.schedule import EXIT
@@ -12,7 +13,7 @@ from fbsde_keras.problem.state import Point
 from fbsde_keras.runtime import Tensor
 from fbsde_keras.simulate import boundary_step
 from fbsde_keras.simulate.barrier import Move, cross_barriers
-from fbsde_keras.simulate.grid import Steps
+from fbsde_keras.simulate.grid import MOST_DRAWS, Steps
 from fbsde_keras.simulate.jumps import MOST_JUMPS, Clocks, JumpNoise, JumpSampler
 from fbsde_keras.simulate.noise import BRIDGE, BROWNIAN, JUMPS, PUSH, READING, START, Noise
 from fbsde_keras.simulate.proposal import Mixture, Proposal
@@ -318,9 +319,12 @@ class Scheme:
             at = tf.fill(flat, moment.index * draws + draw)
             return draw + 1, total + noise.normal(stream, at, width)
 
-        _, total = tf.while_loop(
-            lambda draw, _: draw < draws, add, (0, tf.zeros(flat, noise.dtype))
-        )
+        total = tf.zeros(flat, noise.dtype)
+        if runtime.on_gpu():  # There, spare draws cost less than a loop that waits for the host.
+            for draw in range(MOST_DRAWS):
+                total = tf.where(draw < draws, add(draw, total)[1], total)
+        else:
+            _, total = tf.while_loop(lambda draw, _: draw < draws, add, (0, total))
         return tf.reshape(total, [-1, width]) * deviation
 
     def _by_component(self, point: Point, increments: Increments, dt: Tensor) -> Tensor:

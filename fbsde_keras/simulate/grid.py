@@ -13,6 +13,7 @@ from fbsde_keras.runtime import Tensor
 
 MOST_STEPS = 4096  # For training, or for a user's own simulation.
 MOST_FED_STEPS = 2**15  # For a program that runs on any grid.
+MOST_DRAWS = 4  # In one step. A ladder's coarsest grid has these.
 MOST_SHIFT = 0.9  # Of a step. Nodes that shift in training never close one up entirely.
 
 

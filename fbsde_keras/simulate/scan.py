@@ -72,7 +72,8 @@ def scan(equation: Equation, x: Tensor, track: Callable[[Array], Array]) -> Scan
             if not 0 < len(cells) * SPLIT < MOST_TIMES - len(times):
                 break
             inside = np.linspace(times[cells], times[cells + 1], SPLIT + 1)[1:-1].astype(dtype)
-            added = np.setdiff1d(inside, times)
+            if not len(added := np.setdiff1d(inside, times)):
+                break
             times, order = np.unique(np.concatenate([times, added]), return_index=True)
             values = np.concatenate([values, measure(added)])[order]
         return times, values

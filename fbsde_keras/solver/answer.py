@@ -12,10 +12,18 @@ from fbsde_keras.train.deep_fbsde import DeepFBSDE
 from fbsde_keras.train.survey import Survey
 
 
+class Fit(NamedTuple):
+    """The audit's errors in the blocks: Y's over its spread, and Z's and R's in relative L2."""
+
+    y: float
+    exposures: float
+
+
 class Verdict(NamedTuple):
     """The estimates, and what kept them from converging: a sentence for each cause.
 
     `gap` is the distance between the bounds on exercise, [n], where they are true bounds.
+    `fit` is that of the blocks when they were last trained.
     """
 
     y0: Estimate
@@ -23,6 +31,7 @@ class Verdict(NamedTuple):
     limits: list[str]
     gap: Array | None = None
     u_error: float | None = None
+    fit: Fit | None = None
 
 
 class Answer(NamedTuple):

@@ -10,8 +10,9 @@ from fbsde_keras.estimate import surface
 from fbsde_keras.estimate.audit import Audit, audit
 from fbsde_keras.estimate.duality import Dual
 from fbsde_keras.estimate.estimator import AIM, FINEST_BASE, ROUNDING, STEP_SHARE, Estimator
-from fbsde_keras.estimate.ladder import FINE, MIDDLE, VALUE, Z95, Mapper
+from fbsde_keras.estimate.ladder import FINE, MIDDLE, VALUE, Z95, Ladder, Mapper
 from fbsde_keras.estimate.marginal import in_rewards, marginal_value
+from fbsde_keras.estimate.multilevel import multilevel
 from fbsde_keras.estimate.origin import Origin
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.estimate.tables import distortion, quadrature_error, sampling_error
@@ -22,7 +23,7 @@ from fbsde_keras.problem.schedule import EXERCISE
 from fbsde_keras.runtime import finite
 from fbsde_keras.serving.endpoints import Endpoints
 from fbsde_keras.simulate.noise import SCORE
-from fbsde_keras.solver.answer import Verdict
+from fbsde_keras.solver.answer import Fit, Verdict
 from fbsde_keras.solver.decisions import SMALL_BIAS, TOLERABLE_BIAS, Findings, Progress
 from fbsde_keras.solver.settings import Settings
 from fbsde_keras.train.deep_fbsde import DeepFBSDE
@@ -70,7 +71,7 @@ class Assessor:
         base = min(base, FINEST_BASE + len(model.timeline.events))
         spread = model.policy.scales.spread.numpy().astype(float)
 
-        _, y0 = self._origin(base).quietest(settings.goal, spread)
+        origin, y0 = self._origin(base).quietest(settings.goal, spread)
         size = np.abs(y0.estimate.value)
         model.policy.set_y0(y0.estimate.value)
         audited = audit(self.sampler, y0.ladder, self.mapper, SMALL_BIAS * settings.rtol * size)
@@ -86,13 +87,23 @@ class Assessor:
             self.bound(y0, HOPELESS_GAP)
         # Y, Z and R matter to a control only through u, which the review has judged.
         checks = [] if equation.controls else self._function_checks(audited, y0)
-        return Assessment(y0, audited, review, [*checks, *review.failures])
+        hedged = y0.ladder
+        if not equation.over_region and (cheaper := multilevel(origin, y0)):
+            y0.begin(cheaper)
+        return Assessment(y0, hedged, audited, review, [*checks, *review.failures])
+
+    def fit(self, assessment: "Assessment") -> Fit:
+        audited, y_std = assessment.audit, self.model.policy.scales.y_std.numpy()
+        pairs = (audited.clear_y_error, y_std), (audited.residual, _exposure_unit(audited, y_std))
+        return Fit(*(float(np.max(error / np.where(v > 0, v, np.inf))) for error, v in pairs))
 
     def findings(self, assessment: "Assessment") -> Findings:
         y0, audited, equation = assessment.y0, assessment.audit, self.model.equation
-        means, variances = y0.ladder.means, y0.ladder.variances
+        ladder = assessment.hedged
+        means, variances = ladder.means, ladder.variances
         # Bias far below what the budget of paths can resolve is not worth training away.
-        resolved = np.maximum(y0.tolerance, Z95 * np.sqrt(variances[VALUE] / y0.most_paths))
+        finest = Z95 * np.sqrt(y0.ladder.variances[VALUE] / y0.most_paths)
+        resolved = np.maximum(y0.tolerance, finest)
         # A gap or a loss is a bound, and no guess, so it may take a larger share than a bias.
         learned = y0.bias + (y0.gap.width / 2 + y0.loss) * (SMALL_BIAS / TOLERABLE_BIAS)
         noise_room = y0.tolerance - np.minimum(y0.gap.width / 2, TOLERABLE_BIAS * y0.tolerance)
@@ -101,9 +112,9 @@ class Assessor:
         aimed = (assessment.review.u_error or 0) / (aim * self.settings.rtol**0.5)
         bias = np.fmax(bias, SMALL_BIAS * aimed)
         # The bias of the training grid, from the first-order bias that the ladder shows.
-        gap = np.abs(means[MIDDLE] - means[FINE]) * 4 * y0.ladder.base / self.model.steps
-        visible = gap > np.maximum(audited.y_error, 3 * y0.ladder.value_noise)
-        noise = 3 * np.sqrt(2 * variances[[MIDDLE, FINE]].sum(0) / y0.ladder.paths)
+        gap = np.abs(means[MIDDLE] - means[FINE]) * 4 * ladder.base / self.model.steps
+        visible = gap > np.maximum(audited.y_error, 3 * ladder.value_noise)
+        noise = 3 * np.sqrt(2 * variances[[MIDDLE, FINE]].sum(0) / ladder.paths)
         size = np.maximum(np.abs(means[VALUE]), self.model.policy.scales.y_std.numpy())
         allowed = GRID_BIAS_IN_TAILS if equation.structure.lognormal else GRID_BIAS
         allowed = max(allowed, self.settings.rtol)
@@ -111,7 +122,7 @@ class Assessor:
         if self._is_american and self._needs_finer_grid(y0):
             coarseness = max(coarseness, 2)
         # A sample's Jacobian takes a pass for each row of Z, and samples run on two cores.
-        passes = 1 + equation.rows.stored * bool(equation.reads)
+        passes = 1 + equation.rows.stored * bool(equation.reads) * (not self.sampler.linear)
         return Findings(
             Progress(float(bias), float(y0.paths_needed(AIM * noise_room))),
             failed=bool(assessment.failures),
@@ -268,8 +279,7 @@ class Assessor:
                 "The learned Y doesn't match its own simulated future, so the error bar may be "
                 f"too small. {remedy}."
             )
-        # Where Y has next to no noise, Z and R are measured against how far Y moves.
-        size = np.maximum(audited.martingale, y_std / 10)
+        size = _exposure_unit(audited, y_std)
         if not (audited.residual <= LARGEST_EXPOSURE_ERROR * size + rounding).all():
             error = np.divide(audited.residual, size, out=0 * size, where=size > 0).max()
             failures.append(
@@ -279,11 +289,22 @@ class Assessor:
         return failures
 
 
+def _exposure_unit(audited: Audit, y_std: Array) -> Array:
+    """Where Y has next to no noise, Z and R are measured against how far Y moves."""
+    return np.maximum(audited.martingale, y_std / 10)
+
+
 @dataclasses.dataclass(frozen=True)
 class Assessment:
-    """What is known about a model as it stands. `failures` has a sentence for each failed check."""
+    """What is known about a model as it stands.
+
+    Attributes:
+        hedged: The first samples of Y0, with each grid's own hedge.
+        failures: A sentence for each failed check.
+    """
 
     y0: Estimator
+    hedged: Ladder
     audit: Audit
     review: Review
     failures: list[str]

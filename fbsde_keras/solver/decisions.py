@@ -1,10 +1,12 @@
 """The choices that `solve` makes between rounds. They count work, and never read a clock."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from fbsde_keras.simulate.jumps import RateError
+from fbsde_keras.solver.answer import Fit
 from fbsde_keras.solver.plan import Plan
 from fbsde_keras.solver.settings import Settings
 
@@ -15,6 +17,7 @@ TOLERABLE_BIAS = 0.6  # Up to this they still can, at about twice the cost.
 STALLED = 0.7  # A round that leaves this much of a problem has gained little.
 TRAINING_COST = 12  # Of one step of one path, over its cost in sampling.
 OUT_OF_REACH = 10  # Times the budget of paths. No one round cuts the variance by as much.
+ADDED_ERROR = Fit(0.01, 0.03)  # By a change of numbers. It is about what a first round leaves.
 MOST_SETBACKS = 4
 MOST_RATE_SETBACKS = 2  # Only a finer grid can cure a rate, so if two didn't, it is the model's.
 
@@ -79,6 +82,14 @@ def next_round(
     iterations = left if left < 1.5 * longer.iterations else longer.iterations
     rate = longer.rate * min(1, iterations / plan.iterations)
     return dataclasses.replace(longer, iterations=iterations, rate=rate)
+
+
+def is_stale(fit: Fit, inherited: Fit) -> bool:
+    """Whether blocks fit a new problem so much worse than their own that they should train."""
+    return any(
+        now > math.hypot(before, added)
+        for now, before, added in zip(fit, inherited, ADDED_ERROR, strict=True)
+    )
 
 
 def after_setback(

@@ -104,7 +104,7 @@ class Plan:
     def longer(self, settings: Settings, finer: int, wider: bool, stabilised: bool) -> "Plan":
         """The round after one that fell short, with up to `finer` times the steps."""
         return dataclasses.replace(
-            self._finer(settings, finer),
+            self.finer(settings, finer),
             iterations=self.iterations * 2,
             width=min(WIDEST, self.width * 2) if wider else self.width,
             rate=self.rate * COOLING,
@@ -114,13 +114,13 @@ class Plan:
     def safer(self, settings: Settings) -> "Plan":
         """The round to try after one that blew up."""
         return dataclasses.replace(
-            self._finer(settings, 2),
+            self.finer(settings, 2),
             iterations=max(self.iterations, FEWEST_AFTER_BLOW_UP),
             rate=self.rate / 2,
             stabilised=True,
         )
 
-    def _finer(self, settings: Settings, factor: int) -> "Plan":
+    def finer(self, settings: Settings, factor: int) -> "Plan":
         """More steps, if the user and the limits allow, and then fewer paths."""
         steps = min(factor * self.steps, FINEST_TRAINING)
         halved = max(min(self.batch, 2 * USUAL_FEWEST_PATHS), self.batch // 2)

@@ -162,7 +162,9 @@ class Run:
         may_retry = not (stage.setbacks or self.monitor.callbacks.stopped)
         if assessment.review.beaten and may_retry and self._iterations_left > 0:
             raise DivergenceError("Training stepped off the peak that it started on.")
-        found = assessor.findings(assessment)
+        found, fit = assessor.findings(assessment), assessor.fit(assessment)
+        if stage.inherited and decisions.is_stale(fit, stage.inherited):
+            found = found._replace(failed=True)
         plan = decisions.next_round(
             stage.plan, found, stage.earlier, settings, self._iterations_left
         )
@@ -177,10 +179,10 @@ class Run:
                 verdict.limits.insert(
                     0, f"Training was cut at {stage.iterations:,} iterations. Raise max_iterations."
                 )
-            stage.verdict = verdict
+            stage.verdict = verdict._replace(fit=stage.inherited or fit)
             return
         equation, wider = assessment.review.equation, plan.width != stage.plan.width
-        stage.begin(plan, [*stage.earlier, found.progress])
+        stage.begin(plan, [] if stage.inherited else [*stage.earlier, found.progress])
         if wider or equation is not self.model.equation:
             self.survey = dataclasses.replace(
                 survey, formulation=type(survey.formulation)(equation)

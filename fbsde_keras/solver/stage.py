@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from fbsde_keras.errors import Array
-from fbsde_keras.solver.answer import Verdict
+from fbsde_keras.solver.answer import Fit, Verdict
 from fbsde_keras.solver.decisions import Progress
 from fbsde_keras.solver.plan import Plan
 
@@ -21,6 +21,7 @@ class Stage:
         trained: Whether the present weights have had a whole round.
         setbacks: Blow-ups so far.
         earlier: Where each round before this one left those weights.
+        inherited: If they came from another problem and have not trained since, their fit there.
     """
 
     plan: Plan
@@ -31,9 +32,10 @@ class Stage:
     earlier: list[Progress] = dataclasses.field(default_factory=list)
     history: dict[str, list] = dataclasses.field(default_factory=lambda: {k: [] for k in HISTORY})
     verdict: Verdict | None = None
+    inherited: Fit | None = None
 
     def begin(self, plan: Plan, earlier: list[Progress]) -> None:
-        self.plan, self.position, self.earlier = plan, 0, earlier
+        self.plan, self.position, self.earlier, self.inherited = plan, 0, earlier, None
 
     def note(self, loss: float, y0: Array, rate: float) -> dict[str, Any]:
         """Adds a row to the history, and returns it."""

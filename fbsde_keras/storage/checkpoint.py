@@ -18,7 +18,7 @@ from fbsde_keras.errors import Array
 from fbsde_keras.estimate.ladder import Estimate
 from fbsde_keras.marks.basis import Hinges
 from fbsde_keras.networks.frozen import Frozen, freeze
-from fbsde_keras.solver.answer import Answer, Verdict
+from fbsde_keras.solver.answer import Answer, Fit, Verdict
 from fbsde_keras.solver.decisions import Progress
 from fbsde_keras.solver.plan import Plan
 from fbsde_keras.solver.settings import Settings
@@ -173,6 +173,7 @@ def stage_from_json(fields: dict[str, Any], history: dict[str, list]) -> Stage:
     parts: dict[str, Any] = {
         "plan": Plan(**fields["plan"]),
         "earlier": [Progress(*p) for p in fields["earlier"]],
+        "inherited": fields.get("inherited") and Fit(*fields["inherited"]),
     }
     return Stage(**fields | parts, history=history)
 
@@ -184,7 +185,8 @@ def verdict_from_json(fields: dict[str, Any]) -> Verdict:
 
     objective = fields["objective"] and estimate(fields["objective"])
     gap = np.array(fields["gap"]) if "gap" in fields else None
-    return Verdict(estimate(fields["y0"]), objective, fields["limits"], gap, fields.get("u_error"))
+    further = gap, fields.get("u_error"), fields.get("fit") and Fit(*fields["fit"])
+    return Verdict(estimate(fields["y0"]), objective, fields["limits"], *further)
 
 
 def _verdict_to_json(verdict: Verdict) -> dict[str, Any]:
@@ -196,4 +198,5 @@ def _verdict_to_json(verdict: Verdict) -> dict[str, Any]:
         "objective": plain(verdict.objective),
         "limits": verdict.limits,
         "u_error": verdict.u_error,
+        "fit": verdict.fit,
     } | ({} if verdict.gap is None else {"gap": verdict.gap.tolist()})
