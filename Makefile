@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 EXTRAS := dev$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
 
-.PHONY: install exp1 exp2 exp3 control tensorboard lint test test-long test-install validate bench
+.PHONY: install exp1 exp2 exp3 control tensorboard lint test test-long test-install validate bench figures
 
 install: $(READY)
 
@@ -19,7 +19,7 @@ exp1 exp2: exp%: $(READY)
 exp3: $(READY)
 	@$(BIN)/python -m experiments.twin $(FLAGS)
 
-control bench: $(READY)
+control bench figures: $(READY)
 	@$(BIN)/python -m experiments.$@ $(FLAGS)
 
 # With no flags it runs the long tests too.

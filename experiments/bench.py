@@ -4,25 +4,20 @@ With --against it times an outside command in turn with ours instead. If that co
 line of output is JSON with "y0" [n], "residual" or "seconds": {"import": ...}, they are used.
 """
 
-import json
-import os
-import shlex
-import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from absl import app, flags
 
-import fbsde_keras as fk
-from experiments import errors, pages
+from experiments import compare, pages
+from experiments.timing import error, timed, work
 
 AGAINST = flags.DEFINE_multi_string(
     "against", [], "An outside command; may be given more than once."
 )
+COMMIT = flags.DEFINE_string("commit", None, "Times this commit beside the working tree instead.")
 PROBLEM = flags.DEFINE_string("problem", "hjb", "The library problem that it solves.")
 PARAMETERS = flags.DEFINE_string("parameters", "{}", "That problem's parameters, as JSON.")
 RTOL = flags.DEFINE_float("rtol", 1e-3, "Our tolerance in that comparison.")
@@ -30,10 +25,20 @@ PAIRS = flags.DEFINE_integer("pairs", 3, "Runs on each side.", 1)
 ONLY = flags.DEFINE_enum(
     "only",
     None,
-    ["interfaces", "curves", "scaling", "memory", "contracts", "marks_and_controls", "risk"],
+    [
+        "interfaces",
+        "curves",
+        "scaling",
+        "memory",
+        "contracts",
+        "marks_and_controls",
+        "risk",
+        "numpy",
+    ],
     "Writes just this table.",
 )
 
+FIRST_RELEASE = "bd650f9"
 PHASES = ("import", "set-up", "compilation", "training", "estimation")
 PHASE_HEADER = ["Whole", *map(str.capitalize, PHASES[1:]), "GB"]
 KINDS = {
@@ -54,36 +59,6 @@ CONTRACTS: list[tuple[str, dict[str, Any], float]] = [
     *(("asian_call", {"fixings": count}, 1e-3) for count in (25, 250, 2500)),
     ("bermudan_put", {}, 1e-3),
 ]
-
-
-def timed(command: list[str]) -> dict[str, Any]:
-    """The JSON on the command's last line, with its time as "total" and its peak memory."""
-    start = time.perf_counter()
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process,
-    ):
-        assert process.stdout is not None
-        lines = process.stdout.read().splitlines()
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            log.seek(0)
-            raise SystemExit(f"{log.read()}{shlex.join(command)} failed.")
-    found = json.loads(lines[-1]) if lines and lines[-1].startswith("{") else {}
-    gigabytes = usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-    return {"seconds": {}, **found, "total": time.perf_counter() - start, "GB": gigabytes}
-
-
-def work(kind: str, name: str, parameters: dict[str, Any], **options: Any) -> dict[str, Any]:
-    arguments = [kind, name, json.dumps(parameters), json.dumps(options)]
-    return timed([sys.executable, "-m", "experiments.workloads", *arguments])
-
-
-def error(result: dict[str, Any], name: str, parameters: dict[str, Any]) -> float:
-    if "y0" not in result or name not in fk.problems.__all__:
-        return np.nan
-    exact = getattr(fk.problems, name)(**parameters).reference.y0
-    return errors.worst_relative(np.array(result["y0"]), exact)
 
 
 def interfaces() -> str:
@@ -235,46 +210,21 @@ def risk() -> str:
     return pages.table(["Problem", "Call", "Seconds"], rows)
 
 
-def compare() -> str:
-    name, parameters = PROBLEM.value, json.loads(PARAMETERS.value)
-    runs: dict[str, list[list[float]]] = {side: [] for side in ["ours", *AGAINST.value]}
-    for seed in range(PAIRS.value):
-        for side, figures in runs.items():
-            ours = side == "ours"
-            result = (
-                work("solve", name, parameters, rtol=RTOL.value, seed=seed)
-                if ours
-                else timed(shlex.split(side))
-            )
-            net = result["total"] - result["seconds"].get("import", 0)
-            figures.append(
-                [
-                    result["total"],
-                    net,
-                    error(result, name, parameters),
-                    result.get("residual", np.nan),
-                ]
-            )
-            print(side, *(f"{value:.4g}" for value in figures[-1]), flush=True)
-    medians = {side: np.median(figures, 0) for side, figures in runs.items()}
-    rows = [
-        [
-            side,
-            *(
-                f"{value:.3g} ({value / own:.3g}x)"
-                for value, own in zip(values, medians["ours"], strict=True)
-            ),
-        ]
-        for side, values in medians.items()
-    ]
-    return pages.table(["Medians", "Whole (s)", "Less import (s)", "Y0 error", "Residual"], rows)
+def numpy() -> str:
+    return compare.with_numpy(PAIRS.value)
 
 
 def main(_: list[str]) -> None:
     if AGAINST.value:
-        print(compare())
+        case = PROBLEM.value, PARAMETERS.value, RTOL.value
+        print(compare.with_commands(AGAINST.value, *case, PAIRS.value))
         return
-    for make in (interfaces, curves, scaling, memory, contracts, marks_and_controls, risk):
+    if COMMIT.value:
+        print(text := compare.with_commit(COMMIT.value, PAIRS.value))
+        if COMMIT.value == FIRST_RELEASE:
+            pages.replace("speed.md", "release", text)
+        return
+    for make in (interfaces, curves, scaling, memory, contracts, marks_and_controls, risk, numpy):
         if ONLY.value in (None, make.__name__):
             print(text := make(), flush=True)
             pages.replace("speed.md", make.__name__, text)

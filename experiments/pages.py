@@ -1,10 +1,15 @@
-"""Writes measured tables into the docs, so that each figure stands in one place."""
+"""Reads the docs' examples, and writes measured tables into them."""
 
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 DOCS = Path(__file__).parent.parent / "docs"
+
+
+def examples(page: Path) -> list[str]:
+    """Its blocks of Python."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

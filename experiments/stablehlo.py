@@ -36,7 +36,7 @@ def training(model: Any, batch: int) -> Program:
 
 
 def estimate(model: Any, batch: int) -> Program:
-    """One batch on the middle grid of a ladder, of 32 steps. Random weights stand for trained ones."""
+    """One batch on a ladder's middle grid, of 32 steps. Random weights stand for trained ones."""
     from fbsde_keras.estimate import sampling
 
     for weight in model.trainable_weights:

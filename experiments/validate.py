@@ -1,7 +1,6 @@
 """Solves the library's problems and random ones, and writes the tables in docs/accuracy.md."""
 
 import multiprocessing
-import os
 import re
 import sys
 import time
@@ -25,6 +24,7 @@ from experiments import (
     pages,
     risk,
 )
+from fbsde_keras.solver.pool import THREADS
 
 CASES = cases.LIBRARY | cases.VARIANTS | cases.CONTRACTS | cases.VECTOR_MARKS | cases.CONTROLS
 SEEDS = flags.DEFINE_list("seeds", "101,102,103", "Seeds for the library; variants take the first.")
@@ -199,7 +199,7 @@ def main(_: list[str]) -> None:
         "random_controls": lambda pool: random(pool, controls.FAMILIES),
         "risk": random_risk,
     }
-    with multiprocessing.get_context("spawn").Pool(min(4, os.cpu_count() or 1)) as pool:
+    with multiprocessing.get_context("spawn").Pool(min(4, THREADS)) as pool:
         for part in PARTS.value:
             text, failures = parts[part](pool)
             broken += failures

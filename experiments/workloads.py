@@ -1,6 +1,8 @@
 """One timed piece of work, in a process of its own. `bench` starts it and reads its JSON."""
 
 import functools
+import importlib
+import inspect
 import json
 import sys
 import tempfile
@@ -17,7 +19,6 @@ import numpy as np  # noqa: E402
 IMPORT = time.perf_counter() - START
 
 import fbsde_keras as fk  # noqa: E402
-from experiments import cases, curves  # noqa: E402
 
 Maker = Callable[..., Any]
 
@@ -27,9 +28,21 @@ def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), time.perf_counter() - start
 
 
-def solve(make: Maker, **options: Any) -> dict[str, Any]:
-    solution = fk.solve(make(), progress=False, **options)
-    return {**solution.summary(), "residual": solution.history["loss"][-1]}
+def solve(make: Maker, then: dict[str, Any] | None = None, **options: Any) -> dict[str, Any]:
+    """With `then`, it is a second solve that counts, with those parameters changed."""
+    solving = functools.partial(fk.solve, progress=False, **options)
+    if then:
+        first = solving(make())
+        if "start" in inspect.signature(fk.solve).parameters:  # `make bench` runs any commit.
+            solving = functools.partial(solving, start=first)
+    solution, seconds = _timed(functools.partial(solving, make(**then or {})))
+    residual = (solution.history["loss"] or [np.nan])[-1]
+    return {**solution.summary(), "residual": residual, "call": seconds}
+
+
+def rival(run: Callable[..., tuple[float, float]], seed: int) -> dict[str, Any]:
+    (value, _), seconds = _timed(lambda: run(seed))
+    return {"y0": [value], "call": seconds}
 
 
 def fit(
@@ -107,9 +120,9 @@ def main() -> None:
     """Arguments: the work's name, the problem's, and as JSON its parameters and the options."""
     work, name = sys.argv[1:3]
     parameters, options = map(json.loads, sys.argv[3:5])
-    function = (
-        getattr(fk.problems, name, None) or getattr(cases, name, None) or getattr(curves, name)
-    )
+    places = ("fbsde_keras.problems", *(f"experiments.{v}" for v in ("rivals", "cases", "curves")))
+    modules = map(importlib.import_module, places)
+    function = next(getattr(module, name) for module in modules if hasattr(module, name))
     result = globals()[work](functools.partial(function, **parameters), **options)
     print(json.dumps({**result, "seconds": {"import": IMPORT, **result.get("seconds", {})}}))
 

@@ -64,6 +64,7 @@ def density(w):
     return 0.5 * np.exp(-4 * np.abs(w)) / np.abs(w)
 
 
+@pytest.mark.long
 def test_the_cut_off_of_small_jumps():
     """X is variance gamma, so E cos(3 X) is known."""
 

@@ -33,6 +33,7 @@ def assert_best(problem, solution):
         assert error < min(0.02, 2 * solution.u_error + 1e-4)
 
 
+@pytest.mark.long
 def test_a_market_maker_through_each_interface(tmp_path):
     problem = fk.problems.market_maker(rate=12)
     solution = solve(problem, directory=tmp_path / "run")
@@ -151,6 +152,7 @@ def test_a_butterfly_under_uncertain_volatility():
     np.testing.assert_allclose(solution.u(0.1, [85, 99, 115])[:, 0], [0.25, 0.15, 0.25], rtol=0.02)
 
 
+@pytest.mark.long
 def test_a_stiff_penalty_through_each_interface(tmp_path):
     problem = fk.problems.execution()
     solution = solve(problem, 1e-2, directory=tmp_path / "run")

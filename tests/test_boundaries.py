@@ -10,6 +10,7 @@ from keras import ops
 import fbsde_keras as fk
 
 
+@pytest.mark.long
 def test_heston_with_a_bare_root_and_fellers_condition_broken(solved):
     problem, solution = solved("heston_call")
     assert_solved(problem, solution)

@@ -48,6 +48,7 @@ def test_a_loop_over_strikes_leaves_earlier_solutions_and_their_exports_alone(tm
     assert not calls
 
 
+@pytest.mark.long
 def test_networks_of_two_sizes_as_terminal_functions_solve_and_export(tmp_path):
     nodes, weights = np.polynomial.hermite_e.hermegauss(60)
     for units in (8, 16):

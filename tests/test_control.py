@@ -84,6 +84,7 @@ def test_a_nearly_deterministic_problem_in_large_units():
     assert_optimal(problem, fk.solve(problem, progress=False))
 
 
+@pytest.mark.long
 def test_a_wrong_argmax_does_not_converge():
     problem = quadratic(argmax=lambda s: s.y)
     solution = fk.solve(problem, 1e-2, max_iterations=500, max_paths=4096, progress=False)

@@ -5,14 +5,24 @@ import re
 import pytest
 from conftest import ROOT
 
+from experiments.pages import examples
+
 PAGES = {
-    path.name: re.findall(
-        r"^```python\n(.*?)^```", path.read_text("utf-8"), re.DOTALL | re.MULTILINE
-    )
+    path.name: examples(path)
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 }
 LONG = dict.fromkeys(
-    ["contracts.md", "control.md", "jumps.md", "pricing.md", "rare.md", "risk.md"], pytest.mark.long
+    [
+        "calibration.md",
+        "export.md",
+        "contracts.md",
+        "control.md",
+        "jumps.md",
+        "pricing.md",
+        "rare.md",
+        "risk.md",
+    ],
+    pytest.mark.long,
 )
 
 

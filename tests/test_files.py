@@ -67,6 +67,7 @@ def export(finished, tmp_path):
     return Path(shutil.copytree(finished[0].parent / "export", tmp_path / "models" / "export"))
 
 
+@pytest.mark.long
 def test_a_run_killed_ten_times_ends_on_the_same_result(python, tmp_path):
     expected = python("-c", RESUMABLE, "whole").out.splitlines()[-1]
     chance, torn, reached = random.Random(0), 0, []

@@ -108,7 +108,7 @@ def test_solve_takes_callbacks(tmp_path):
     assert_solved(problem, solution, 2e-3)
     losses = [float(row["loss"]) for row in csv.DictReader(log.read_text().splitlines())]
     assert losses == pytest.approx(solution.history["loss"])
-    assert keras.saving.load_model(tmp_path / "m.keras").y0 == pytest.approx(solution.y0, rel=0.02)
+    np.testing.assert_allclose(keras.saving.load_model(tmp_path / "m.keras").y0, solution.y0, 0.02)
 
 
 def test_a_run_that_a_callback_stops_says_so_and_can_go_on(tmp_path):

@@ -28,11 +28,12 @@ def order(errors):
 
 
 @pytest.mark.parametrize("jumps", [None, fk.Jumps(2, proportional, stats.norm(-0.1, 0.1))])
-def test_eulers_step_has_strong_order_a_half_and_weak_order_one(jumps):
+@pytest.mark.parametrize(("shift", "strong"), [(0, 1), (0.01, 0.55)])
+def test_the_steps_strong_order_is_one_for_a_price_and_else_a_half(jumps, shift, strong):
     """Against 1,024 steps on the same paths, which leaves 3% of the finest grid's bias."""
-    problem = fk.FBSDE(1, 1, lambda s: 0.5 * s.x, lambda s: 0.6 * s.x, jumps, terminal=0)
+    problem = fk.FBSDE(1, 1, lambda s: 0.5 * s.x, lambda s: 0.6 * s.x + shift, jumps, terminal=0)
     exact, *coarse = (forward(problem, 20_000, n, draws=1024 // n)[0] for n in (1024, *STEPS))
-    assert order([np.abs(x - exact).mean() for x in coarse]) == pytest.approx(0.55, abs=0.1)
+    assert order([np.abs(x - exact).mean() for x in coarse]) == pytest.approx(strong, abs=0.1)
     assert order([np.abs((x - exact).mean()) for x in coarse]) == pytest.approx(1, abs=0.15)
 
 

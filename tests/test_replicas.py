@@ -58,6 +58,7 @@ def assert_as_good_as_one(result, solved):
     )
 
 
+@pytest.mark.long
 def test_two_logical_devices(python, solved):
     process = python("-c", IMPORTS + MIRRORED + SOLVE)
     assert process.returncode == 0, process.err

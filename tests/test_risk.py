@@ -146,6 +146,7 @@ def test_a_stencil_is_exact_for_a_product_of_six_linear_functions(axes, seed):
     assert found == pytest.approx(exact, abs=1e-9)
 
 
+@pytest.mark.long
 def test_the_command_prints_greeks(capsys):
     assert (
         main(["solve", "merton_call", "--rtol=0.01", "--greeks=1", "--json", "--noprogress"]) == 0

@@ -57,6 +57,7 @@ def swap_book(paths=40_000, steps=240):
     return paid, cva, exposure
 
 
+@pytest.mark.long
 def test_a_swap_book_against_an_independent_simulation():
     options = {"interest": CURVE, "default_rate": HAZARD, "rate_vol": VOL, "rate_speed": SPEED}
     solution = fk.solve(problem := fk.problems.xva(SWAPS, None, **options), 5e-3, progress=False)

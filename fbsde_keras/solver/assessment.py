@@ -151,7 +151,7 @@ class Assessor:
             surface.calibrate(self.sampler, y0.ladder, int(paths), self.mapper)
         if not equation.controls:
             proved = self._has_exercise and equation.structure.linear and y0.gap.monotone
-            limits = assessment.failures + y0.limits("Y0") + self._exact_check(y0)
+            limits = assessment.failures + y0.limits("Y0") + self.exact_check(y0)
             return Verdict(y0.estimate, None, limits, y0.gap.width if proved else None)
         if isinstance(equation, Bellman):
             self.report("estimating the marginal value")
@@ -167,7 +167,7 @@ class Assessor:
         limits = assessment.failures + judged.limits("the objective")
         return Verdict(marginal, objective, limits, None, assessment.review.u_error)
 
-    def _exact_check(self, y0: Estimator) -> list[str]:
+    def exact_check(self, y0: Estimator) -> list[str]:
         """The other components have taken an exact guess on trust."""
         policy, equation, found = self.model.policy, self.model.equation, y0.estimate
         if not equation.known.any():

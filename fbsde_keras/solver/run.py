@@ -169,7 +169,8 @@ class Run:
             stage.plan, found, stage.earlier, settings, self._iterations_left
         )
         callbacks = self.monitor.callbacks
-        if plan is None or callbacks.stopped:
+        # No training can mend a guess that is wrongly said to be exact.
+        if plan is None or callbacks.stopped or assessor.exact_check(assessment.y0):
             if callbacks.end():
                 assessment = assessor.assess()
             verdict = assessor.conclude(assessment)

@@ -43,6 +43,10 @@ class Saveable(keras.Model):
     def get_build_config(self) -> None:
         """The constructor builds everything."""
 
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        self.optimizer.build(self.trainable_weights)
+
     def save(
         self, filepath: Any, overwrite: bool = True, zipped: Any = None, **kwargs: Any
     ) -> None:
