@@ -23,14 +23,15 @@ pytestmark = pytest.mark.xdist_group("files")
 
 # Saves at every chance, and slowly, so that many kills land inside a write.
 RESUMABLE = """
-import json, os, sys, time
+import json, os, stat, sys, time
 import fbsde_keras as fk
 from keras import ops
 from fbsde_keras.storage import directory
 directory.SECONDS_BETWEEN_SAVES = 0
 def slow(descriptor, sync=os.fsync):
-    print("writing", flush=True)
-    time.sleep(0.04)
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        print("writing", flush=True)
+        time.sleep(0.04)
     sync(descriptor)
 os.fsync = slow
 problem = fk.FBSDE(0.5, 1, diffusion=1, driver=lambda s: s.z**2, terminal=ops.sin)

@@ -5,7 +5,7 @@ from helpers import assert_mean, equation_of
 
 import fbsde_keras as fk
 from experiments import cases
-from fbsde_keras.results.hedging import least_variance
+from fbsde_keras.serving.hedge import least_variance
 
 pytestmark = pytest.mark.xdist_group("pricing")
 
@@ -94,4 +94,5 @@ def test_the_hedge_uses_only_traded_components():
     for traded in ([0], [0, 1], [0, 1, 2]):
         exact = np.zeros(3)
         exact[traded] = np.linalg.lstsq(moves[traded].T, [*z, np.sqrt(2) * r])[0]
-        np.testing.assert_allclose(least_variance(equation, point, traded)[0, 0], exact, atol=1e-6)
+        mask = np.isin(range(3), traded).astype(float)
+        np.testing.assert_allclose(least_variance(equation, point, mask)[0, 0], exact, atol=1e-6)

@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
     """The estimates, and what kept them from converging: a sentence for each cause.
 
     `gap` is the distance between the bounds on exercise, [n], where they are true bounds.
-    `fit` is that of the blocks when they were last trained.
+    `fit` is that of the blocks when they last had a full training.
     """
 
     y0: Estimate

@@ -18,6 +18,7 @@ STALLED = 0.7  # A round that leaves this much of a problem has gained little.
 TRAINING_COST = 12  # Of one step of one path, over its cost in sampling.
 OUT_OF_REACH = 10  # Times the budget of paths. No one round cuts the variance by as much.
 ADDED_ERROR = Fit(0.01, 0.03)  # By a change of numbers. It is about what a first round leaves.
+CATCH_UP_ROUNDS = 2  # For such blocks. The next round is as long as a first one.
 MOST_SETBACKS = 4
 MOST_RATE_SETBACKS = 2  # Only a finer grid can cure a rate, so if two didn't, it is the model's.
 

@@ -163,6 +163,8 @@ class Run:
         if assessment.review.beaten and may_retry and self._iterations_left > 0:
             raise DivergenceError("Training stepped off the peak that it started on.")
         found, fit = assessor.findings(assessment), assessor.fit(assessment)
+        if len(stage.earlier) > decisions.CATCH_UP_ROUNDS:
+            stage.inherited = None
         if stage.inherited and decisions.is_stale(fit, stage.inherited):
             found = found._replace(failed=True)
         plan = decisions.next_round(
@@ -183,7 +185,7 @@ class Run:
             stage.verdict = verdict._replace(fit=stage.inherited or fit)
             return
         equation, wider = assessment.review.equation, plan.width != stage.plan.width
-        stage.begin(plan, [] if stage.inherited else [*stage.earlier, found.progress])
+        stage.begin(plan, [*stage.earlier, found.progress])
         if wider or equation is not self.model.equation:
             self.survey = dataclasses.replace(
                 survey, formulation=type(survey.formulation)(equation)
@@ -206,7 +208,7 @@ class Run:
                 + self.survey.formulation.divergence_hint
             ) from None
         self.monitor.say("recovering from a blow-up")
-        stage.trained = False
+        stage.trained, stage.inherited = False, None
         stage.begin(plan, [])
         self._build()
 

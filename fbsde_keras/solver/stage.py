@@ -21,7 +21,8 @@ class Stage:
         trained: Whether the present weights have had a whole round.
         setbacks: Blow-ups so far.
         earlier: Where each round before this one left those weights.
-        inherited: If they came from another problem and have not trained since, their fit there.
+        inherited: If they came from another problem, their fit there; until they have trained for
+            about as long as new ones would.
     """
 
     plan: Plan
@@ -35,7 +36,7 @@ class Stage:
     inherited: Fit | None = None
 
     def begin(self, plan: Plan, earlier: list[Progress]) -> None:
-        self.plan, self.position, self.earlier, self.inherited = plan, 0, earlier, None
+        self.plan, self.position, self.earlier = plan, 0, earlier
 
     def note(self, loss: float, y0: Array, rate: float) -> dict[str, Any]:
         """Adds a row to the history, and returns it."""
