@@ -195,7 +195,6 @@ def risk() -> str:
     cases: list[tuple[str, dict, float, list]] = [
         ("merton_call", jumps, 1e-3, greeks + others),
         ("merton_basket", {"d": 100}, 1e-3, [greeks[0], *others]),
-        ("netting_set", {}, 1e-3, others),
     ]
     rows = []
     for name, parameters, rtol, calls in cases:

@@ -23,6 +23,7 @@ def advised(solution, words):
     return float(re.search(rf"{words}([\d,.e-]*\d)", str(solution))[1].replace(",", ""))
 
 
+@pytest.mark.long
 def test_sampling_noise():
     problem = cases.option(1)
     short = solve(problem, 1e-3, max_paths=4096)
@@ -42,6 +43,7 @@ def test_errors_in_the_learned_functions():
     assert_right(solve(problem, 1e-3), 2 + np.log(2 * stats.norm.cdf(4)) / 4)
 
 
+@pytest.mark.long
 def test_a_grid_too_coarse_for_z_where_no_coefficient_reads_it():
     problem = fk.FBSDE(0, 1, None, 1, terminal=lambda x: 2 + ops.sin(3 * x))
     coarse = solve(problem, 1e-2, steps=1, max_iterations=500)
@@ -52,6 +54,7 @@ def test_a_grid_too_coarse_for_z_where_no_coefficient_reads_it():
     assert fine.z(0.75, 0).item() == pytest.approx(3 * np.exp(-9 / 8), rel=0.1)
 
 
+@pytest.mark.long
 def test_rounding():
     problem = fk.FBSDE(1e6, 1, None, 1, terminal=lambda x: x - 999_999)
     assert "rounding. Use dtype='float64'" in str(solve(problem, 1e-2))

@@ -24,10 +24,12 @@ def test_heston_with_a_bare_root_and_fellers_condition_broken(solved):
 
 
 @pytest.mark.parametrize("name", ["cir_bond", "cev_call"])
+@pytest.mark.long
 def test_models_of_one_factor(solved, name):
     assert_solved(*solved(name))
 
 
+@pytest.mark.long
 def test_a_guarded_root_gives_the_same_bond():
     bond = fk.problems.cir_bond()
     guarded = fk.FBSDE(

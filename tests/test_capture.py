@@ -23,6 +23,7 @@ def solve(problem, rtol=5e-3, **options):
     return fk.solve(problem, rtol, progress=False, **options)
 
 
+@pytest.mark.long
 def test_a_loop_over_strikes_leaves_earlier_solutions_and_their_exports_alone(tmp_path):
     solutions, calls, vol = [], [], np.array([0.2])
 
@@ -78,6 +79,7 @@ def test_networks_of_two_sizes_as_terminal_functions_solve_and_export(tmp_path):
     ],
     ids=["jumps", "curve", "control"],
 )
+@pytest.mark.long
 def test_problems_that_differ_in_their_numbers_share_their_programs(make):
     budget = {"steps": 8, "max_iterations": 50, "max_paths": 100}
     solve(make(1.0), **budget)
@@ -133,6 +135,7 @@ def test_a_stored_graph_may_only_compute():
             Graph.restored(text.replace("Exp", operation), arrays)
 
 
+@pytest.mark.long
 def test_components_that_interact_only_where_no_probe_looks():
     def terminal(x):
         return ops.stack([x[:, 0] + ops.relu(-x[:, 1]), x[:, 1]], 1)
@@ -219,6 +222,7 @@ def test_a_size_whose_form_changes_where_no_probe_looks_gets_more_nodes():
         lambda s: 50 * ops.stack([ops.exp(s.r[:, 0, 0]), ops.exp(s.r[:, 0, 1])], 1),
     ],
 )
+@pytest.mark.long
 def test_a_rate_that_reads_r_takes_its_sources_from_the_size(rate):
     """For g = x, R is the size, and raw jumps move X by the sum of rate times size."""
     size = np.array([0.1, -0.05])
@@ -228,6 +232,7 @@ def test_a_rate_that_reads_r_takes_its_sources_from_the_size(rate):
     np.testing.assert_allclose(solution.r(0.5, [1])[0, 0], size, rtol=0.05)
 
 
+@pytest.mark.long
 def test_a_loop_in_the_terminal_function_is_differentiated_stored_and_exported(tmp_path):
     nodes, weights = np.polynomial.hermite_e.hermegauss(60)
     values = looped(tf.constant(1 + 0.5 * nodes)).numpy() * weights / weights.sum()

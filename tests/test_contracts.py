@@ -94,6 +94,7 @@ def test_whether_to_exercise(run):
 
 
 @together
+@pytest.mark.long
 def test_paths_say_when_and_why_they_ended(run):
     _, solution, _ = run
     paths = solution.simulate(4000)
@@ -111,12 +112,14 @@ def test_paths_say_when_and_why_they_ended(run):
 
 
 @together
+@pytest.mark.long
 def test_exposure_and_backtest_stop_with_the_contract(run):
     _, solution, _ = run
     paths, profile = solution.simulate(20_000, seed=1), solution.exposure(20_000, seed=1)
     np.testing.assert_allclose(profile.positive[0], solution.y0, rtol=1e-4)
     reached = paths.ended == 1
-    np.testing.assert_allclose(profile.positive[-1], paths.payoff[reached].sum() / 20_000, 1e-2)
+    paid = np.maximum(paths.payoff, 0) * reached[:, None]  # On other paths than the exposure's.
+    assert_mean(paid, profile.positive[-1], slack=profile.positive_error[-1])
     left = solution.backtest(paths=4000)
     for each in left:
         assert_mean(each, 0, slack=solution.y0_error)
@@ -124,6 +127,7 @@ def test_exposure_and_backtest_stop_with_the_contract(run):
 
 
 @together
+@pytest.mark.long
 def test_the_export_and_a_reopened_run_agree(run, tmp_path):
     problem, solution, folder = run
     again = fk.solve(problem, 3e-3, directory=folder, progress=False)
@@ -139,6 +143,7 @@ def test_the_export_and_a_reopened_run_agree(run, tmp_path):
     np.testing.assert_array_equal(model.simulate(20, 0)["reason"], solution.simulate(20).reason)
 
 
+@pytest.mark.long
 def test_the_bounds_hold_for_a_rule_that_is_barely_trained():
     problem = fk.problems.swing(dates=6, rights=2)
     solution = fk.solve(problem, max_iterations=1, max_paths=50_000, progress=False)
@@ -159,6 +164,7 @@ def test_a_barrier_at_every_moment_over_a_box():
         solution.exercise(0, 100)
 
 
+@pytest.mark.long
 def test_fit_learns_y0_before_the_events_of_time_zero():
     events = [fk.Payment(0, 5), fk.Exercise(MONTHS, lambda s: put(s.x))]
     model = fk.DeepFBSDE(fk.FBSDE(100, 1, **Market().dynamics(), terminal=put, events=events), 4)

@@ -37,6 +37,7 @@ def test_policy_and_objective(solved, name):
     assert_optimal(*solved(name))
 
 
+@pytest.mark.long
 def test_a_portfolio_and_its_value(solved):
     problem, solution = solved("portfolio")
     assert_optimal(problem, solution)

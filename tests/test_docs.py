@@ -11,24 +11,10 @@ PAGES = {
     path.name: examples(path)
     for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 }
-LONG = dict.fromkeys(
-    [
-        "calibration.md",
-        "export.md",
-        "contracts.md",
-        "control.md",
-        "jumps.md",
-        "pricing.md",
-        "rare.md",
-        "risk.md",
-    ],
-    pytest.mark.long,
-)
 
 
-@pytest.mark.parametrize(
-    "page", [pytest.param(name, marks=LONG.get(name, ())) for name in PAGES if PAGES[name]]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("page", [name for name in PAGES if PAGES[name]])
 def test_examples_run_and_converge(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -180,6 +180,7 @@ def test_export_replaces_only_our_own_exports(finished, export):
     assert contents(export.parent) == before
 
 
+@pytest.mark.long
 def test_a_full_disk_leaves_the_earlier_files_whole(python, run, export):
     """A cap on file size makes writes fail part of the way through, as a full disk does."""
     script = """

@@ -65,6 +65,7 @@ def interacting():
         (floorlet(lambda x: ops.maximum(x, 0)), 0.0099932, floorlet(lambda x: x)),
     ],
 )
+@pytest.mark.long
 def test_a_problem_that_differs_only_far_from_x0_is_refused(tmp_path, first, exact, second):
     assert_right(solve(first, tmp_path), exact, slack=1e-3 * exact)
     before = contents(tmp_path)
@@ -73,6 +74,7 @@ def test_a_problem_that_differs_only_far_from_x0_is_refused(tmp_path, first, exa
     assert contents(tmp_path) == before
 
 
+@pytest.mark.long
 def test_after_an_upgrade_the_same_problem_is_known_by_its_values(tmp_path, monkeypatch):
     first = solve(wide_call(10), tmp_path)
     before, versions = contents(tmp_path), files.versions()
@@ -90,6 +92,7 @@ def test_after_an_upgrade_the_same_problem_is_known_by_its_values(tmp_path, monk
     assert contents(tmp_path) == before
 
 
+@pytest.mark.long
 def test_a_run_goes_on_to_a_larger_budget_and_a_tighter_tolerance(tmp_path):
     problem = fk.problems.cgmy_call()
     cut = solve(problem, tmp_path, max_iterations=10)
@@ -113,6 +116,7 @@ def test_a_run_goes_on_to_a_larger_budget_and_a_tighter_tolerance(tmp_path):
 @pytest.mark.parametrize(
     "change", [(blocks, "SQUASH", 1), (policy, "WIDEST_SKIP", 0)], ids=["meaning", "shapes"]
 )
+@pytest.mark.long
 def test_a_finished_run_outlives_a_change_to_the_blocks(tmp_path, monkeypatch, change):
     folder = copied("format-2/control", tmp_path)
     monkeypatch.setattr(*change)
@@ -159,6 +163,7 @@ def test_a_released_run_and_its_export_open_whole(tmp_path, name):
 
 
 @pytest.mark.parametrize("version", ["format-1", "format-2"])
+@pytest.mark.long
 def test_an_unfinished_run_goes_on_from_its_weights(tmp_path, version):
     problem, folder = fk.problems.merton_call(), copied(f"{version}/unfinished", tmp_path)
     stored = dict(np.load(folder / CHECKPOINT))
@@ -171,6 +176,7 @@ def test_an_unfinished_run_goes_on_from_its_weights(tmp_path, version):
     assert not list(tmp_path.glob("run/*superseded*"))
 
 
+@pytest.mark.long
 def test_a_finished_run_of_format_1_goes_on_and_knows_other_problems(tmp_path):
     folder = copied("format-1", tmp_path)
     with pytest.raises(ValueError, match="different problem"):
@@ -186,6 +192,7 @@ def test_a_finished_run_of_format_1_goes_on_and_knows_other_problems(tmp_path):
         ("interacting", interacting(), 1e-2, [1.42444, 0.15]),
     ],
 )
+@pytest.mark.long
 def test_a_wrong_old_result_is_solved_again_and_its_file_is_kept(
     tmp_path, name, problem, rtol, exact
 ):
@@ -214,6 +221,7 @@ KINDS = ["exponential", "cgmy_call", "different_rates", "lq_dense", "portfolio",
 
 
 @pytest.mark.parametrize("name", [*KINDS, *FUNCTIONS])
+@pytest.mark.long
 def test_every_kind_of_policy_can_be_frozen(name):
     if name in FUNCTIONS:
         problem = fk.FBSDE([1, 2, 3], 1, None, 0.3, terminal=lambda x: FUNCTIONS[name](x)[:, 0])

@@ -31,6 +31,7 @@ def test_tf32_stays_off_until_the_last_thread_is_done():
     assert seen == [False] and is_tf32()
 
 
+@pytest.mark.long
 def test_no_console_numpys_behaviour_and_a_forked_child(python):
     script = """
 import multiprocessing, sys

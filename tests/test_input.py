@@ -12,6 +12,7 @@ from keras import ops
 from scipy import special, stats
 
 import fbsde_keras as fk
+from fbsde_keras.results import report
 
 MATRIX = np.array([[0.1, 0.2, 0], [0, 0.3, 0.1], [0.2, 0, 0.1]])
 
@@ -220,6 +221,7 @@ def test_an_operation_that_xla_lacks_is_named():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="RLIMIT_DATA counts mappings only on Linux")
+@pytest.mark.long
 def test_sizes_past_the_limits_are_refused_under_a_memory_cap(python):
     script = """
 import resource
@@ -238,3 +240,8 @@ for make, options in (
     process = python("-c", script)
     assert process.returncode == 0, process.err
     assert ["GB" in line for line in process.out.splitlines()] == [True] * 3, process.out
+
+
+def test_a_strip_of_nine_strikes_is_printed_whole():
+    rows = report.entries("Y0", np.arange(1.0, 10), np.full(9, 0.01))
+    assert [label for label, _ in rows] == [f"Y0[{k}]" for k in range(9)]

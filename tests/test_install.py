@@ -1,6 +1,7 @@
 """Installs into new environments outside the checkout. Slow: `make test-install` runs these."""
 
 import configparser
+import shutil
 import subprocess
 import sys
 
@@ -42,3 +43,13 @@ def test_a_git_url_with_the_oldest_dependencies(tmp_path):
     config.read(ROOT / "setup.cfg")
     oldest = config["options"]["install_requires"].replace(">=", "==").split()
     install_and_use(tmp_path, f"git+{ROOT.as_uri()}", *oldest)
+
+
+def test_the_sdist_can_run_its_tests(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT], check=True
+    )
+    shutil.unpack_archive(*tmp_path.glob("*.tar.gz"), tmp_path / "source")
+    (source,) = (tmp_path / "source").iterdir()
+    for choice in (["--collect-only"], ["-k", "links or released_solution or imports_run"]):
+        subprocess.run([sys.executable, "-m", "pytest", "-q", *choice], check=True, cwd=source)

@@ -131,6 +131,7 @@ def test_merton_z_and_r_at_each_mark(solved):
 
 
 @pytest.mark.parametrize("name", ["self_exciting", "variance_gamma_call"])
+@pytest.mark.long
 def test_state_dependent_rates_and_infinite_activity(solved, name):
     problem, solution = solved(name)
     assert_solved(problem, solution)
@@ -154,6 +155,7 @@ def test_a_driver_reads_r_at_a_mark_and_integrates_over_two_families():
     np.testing.assert_allclose(solution.r(0.5, [0.2], [0.3, 1])[0, 0], [0.3, -0.4], rtol=0.05)
 
 
+@pytest.mark.long
 def test_each_source_of_a_marked_family_has_its_own_r():
     """For g = a . x, R_j(w) = a_j w and the hedge is a. The driver is then 0.1 (1 - 2)."""
     a, jumps = np.array([1.0, -2.0]), fk.Jumps([2, 0.5], lambda s, w: w, stats.norm(0.1, 0.3))

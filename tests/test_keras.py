@@ -31,6 +31,7 @@ def test_validation_and_evaluate_use_paths_that_training_never_sees():
     assert history["val_loss"][0] == pytest.approx(unseen) and unseen > 10 * seen
 
 
+@pytest.mark.long
 def test_a_loss_scale_factor_changes_no_step():
     plain, scaled = small(), small(keras.optimizers.SGD(0.01, loss_scale_factor=1024))
     before = flat(plain)
@@ -40,6 +41,7 @@ def test_a_loss_scale_factor_changes_no_step():
     np.testing.assert_allclose(flat(scaled), flat(plain), atol=1e-6)
 
 
+@pytest.mark.long
 def test_kerass_usual_arguments_and_both_tensorboards(tmp_path):
     model = small()
     boards = [fk.TensorBoard(tmp_path / "ours"), keras.callbacks.TensorBoard(tmp_path / "theirs")]
@@ -64,6 +66,7 @@ def test_a_dataset_with_a_short_last_batch_is_the_same_as_its_paths():
     assert listed.evaluate(data, verbose=0) == pytest.approx(np.mean(mismatch**2), rel=1e-5)
 
 
+@pytest.mark.long
 def test_a_saved_model_trains_on_in_a_new_process(python, tmp_path):
     model = small(keras.optimizers.Adam(1e-2), fk.problems.merton_call())
     model.fit(batch_size=8, steps_per_epoch=4, verbose=0)
@@ -94,6 +97,7 @@ def test_another_problems_weights_are_refused_and_change_nothing(tmp_path, name)
     assert second.y0 == first.y0
 
 
+@pytest.mark.long
 def test_solve_takes_callbacks(tmp_path):
     problem, log = fk.problems.merton_call(), tmp_path / "log.csv"
     callbacks = [
@@ -111,6 +115,7 @@ def test_solve_takes_callbacks(tmp_path):
     np.testing.assert_allclose(keras.saving.load_model(tmp_path / "m.keras").y0, solution.y0, 0.02)
 
 
+@pytest.mark.long
 def test_a_run_that_a_callback_stops_says_so_and_can_go_on(tmp_path):
     class Stop(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):

@@ -10,6 +10,7 @@ from fbsde_keras import runtime
 from fbsde_keras.compiled import Compiled
 
 
+@pytest.mark.long
 def test_fit_on_fresh_paths_with_keras_callbacks(tmp_path):
     problem = fk.problems.jump_driver()
     model = fk.DeepFBSDE(problem, steps=8)
@@ -53,6 +54,7 @@ def test_the_article_layout_without_jumps_or_without_diffusion(name):
     assert losses[1] < losses[0]
 
 
+@pytest.mark.long
 def test_float64_is_float64_throughout():
     """A drift of 1e-12 would vanish in any float32 step."""
     problem = fk.FBSDE(1 / 3, 0.1, 1e-12, driver=lambda s: 0.1 + 0 * s.y, terminal=lambda x: x)

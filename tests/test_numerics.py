@@ -29,6 +29,7 @@ def order(errors):
 
 @pytest.mark.parametrize("jumps", [None, fk.Jumps(2, proportional, stats.norm(-0.1, 0.1))])
 @pytest.mark.parametrize(("shift", "strong"), [(0, 1), (0.01, 0.55)])
+@pytest.mark.long
 def test_the_steps_strong_order_is_one_for_a_price_and_else_a_half(jumps, shift, strong):
     """Against 1,024 steps on the same paths, which leaves 3% of the finest grid's bias."""
     problem = fk.FBSDE(1, 1, lambda s: 0.5 * s.x, lambda s: 0.6 * s.x + shift, jumps, terminal=0)
@@ -145,6 +146,7 @@ def test_the_audit_bounds_what_a_wrong_z_does_to_the_estimate():
     assert bias < found.bias < 4 * bias and found.tilt == pytest.approx(1.3**2, rel=0.1)
 
 
+@pytest.mark.long
 def test_the_audit_measures_a_wrong_y_and_bounds_its_effect():
     problem = fk.FBSDE(0, 1, None, 1, None, lambda s: -(s.y**2) / 2, lambda x: 1 + ops.sin(x) / 2)
     solution = fk.solve(problem, progress=False)

@@ -7,7 +7,7 @@ import fbsde_keras as fk
 from experiments import cases
 from fbsde_keras.serving.hedge import least_variance
 
-pytestmark = pytest.mark.xdist_group("pricing")
+pytestmark = [pytest.mark.xdist_group("pricing"), pytest.mark.long]
 
 
 @pytest.fixture(scope="module")

@@ -79,6 +79,7 @@ def test_help_needs_no_tensorflow(python):
     assert "absl" in process.err and "tensorflow" not in process.err
 
 
+@pytest.mark.long
 def test_the_command_solves_a_users_file_and_writes_everything(python, tmp_path):
     (tmp_path / "my $problem.py").write_text(OWN_FILE, "utf-8-sig", newline="\r\n")
     flags = ["--json", "--rtol=1e-2", "--directory=run", "--plot=a b.png", "--export=model"]

@@ -88,11 +88,13 @@ def test_y_is_a_martingale_where_z_is_exactly_zero():
 
 @settings(max_examples=4)
 @given(models)
+@pytest.mark.long
 def test_y_is_a_martingale_for_any_weights(drawn):
     assert_martingale(random_model(*drawn, driver=False))
 
 
 @given(models)
+@pytest.mark.long
 def test_batched_equals_looped_and_compiled_equals_eager(drawn):
     model = random_model(*drawn, dtype="float64")
     paths = np.array([5, 2**40, 17])
@@ -104,6 +106,7 @@ def test_batched_equals_looped_and_compiled_equals_eager(drawn):
 
 @settings(max_examples=3)
 @given(drawn=models, batch=st.integers(1, 1500))
+@pytest.mark.long
 def test_the_export_equals_the_model(tmp_path_factory, drawn, batch):
     model, folder = random_model(*drawn), tmp_path_factory.mktemp("export")
     model.export(folder)

@@ -39,6 +39,7 @@ def test_a_rarer_default_costs_no_more():
 
 
 @pytest.mark.xdist_group("default")
+@pytest.mark.long
 def test_a_rare_default_reopens_exports_and_shows_in_the_exposure(tmp_path):
     first, again = (fk.solve(default(1e-4), directory=tmp_path, progress=False) for _ in range(2))
     assert again.y0 == first.y0 and set(again.seconds) == {"set-up"}
@@ -50,6 +51,7 @@ def test_a_rare_default_reopens_exports_and_shows_in_the_exposure(tmp_path):
     assert loaded.simulate(100, 0)["x"].numpy().max() == 0  # These follow the problem's own law.
 
 
+@pytest.mark.long
 def test_a_catastrophe_beyond_a_threshold():
     jumps = fk.Jumps(1e-4, 1e4, compensated=False)
     problem = fk.FBSDE(0, 1, jumps=jumps, terminal=lambda x: 10 - ops.relu(x - 5000))
@@ -82,6 +84,7 @@ def test_a_layer_that_one_mark_in_a_million_reaches():
 
 @pytest.mark.parametrize("strike", [250, 200])
 @pytest.mark.xdist_group("far call")
+@pytest.mark.long
 def test_a_call_far_out_of_the_money(strike):
     solution = fk.solve(call(strike), 1e-2, progress=False)
     exact = black(100, strike, 0.04)

@@ -67,6 +67,7 @@ def test_two_logical_devices(python, solved):
     assert len(result["weights"]) == 2 and len(set(result["weights"])) == 1
 
 
+@pytest.mark.long
 def test_two_workers_on_loopback(python, solved, tmp_path):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], check=False).returncode:
         pytest.skip("needs a network namespace of its own")
@@ -84,6 +85,7 @@ def test_solve_inside_a_scope_says_where_the_strategy_goes():
         fk.solve(fk.problems.jump_driver())
 
 
+@pytest.mark.long
 def test_fit_on_two_replicas_takes_the_step_that_one_device_would(python):
     script = """
 import keras

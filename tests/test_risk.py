@@ -38,6 +38,7 @@ def jumping():
     return solve(call())
 
 
+@pytest.mark.long
 def test_delta_gamma_and_two_scenarios_in_the_jump_market(jumping):
     assert_within(jumping.estimate(0, 100, 1), 0.64966, 2e-3)
     assert_within(jumping.estimate(0, 100, 2), 0.014531, 1e-2)
@@ -55,6 +56,7 @@ def test_any_number_can_change(jumping, changes):
     assert_within(jumping.scenario(call(**changes), 0.05)[2:], exact, 0.05, slack=1e-9)
 
 
+@pytest.mark.long
 def test_a_large_change_says_so_and_another_form_is_refused():
     solution = fk.solve(call(), 1e-2, max_paths=8192, progress=False)
     found = solution.scenario(far := call(vol=0.6, strike=180), 1e-3)
@@ -64,6 +66,7 @@ def test_a_large_change_says_so_and_another_form_is_refused():
         solution.scenario(fk.problems.merton_basket(2))
 
 
+@pytest.mark.long
 def test_far_states_are_refused_flagged_and_estimated(jumping, tmp_path):
     for function in (jumping.y, jumping.z, jumping.r, jumping.gradient, jumping.hedge):
         with pytest.raises(ValueError, match=r"x\[1, 0\] = 2000 .*estimate.*Box.*extrapolate=True"):
@@ -107,6 +110,7 @@ def test_mistakes(jumping, use, message):
         use(jumping)
 
 
+@pytest.mark.long
 def test_the_gradient_along_a_constant_volatility():
     def diffusion(s):
         return (s.x[:, :1] * s.x[:, 1:] * np.array([1, 0]))[:, :, None]
@@ -122,6 +126,7 @@ def test_the_gradient_along_a_constant_volatility():
         solution.y(0, [1, 0.4])
 
 
+@pytest.mark.long
 def test_a_restart_keeps_the_curve_and_the_dates_that_are_left():
     """Y is the discounted sum of the payments of X that are still due, and X has no drift."""
     rate, dates = fk.interpolate([0, 0.5], [0.02, 0.1], "previous"), np.array([0.3, 0.6, 0.9])

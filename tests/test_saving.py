@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -38,6 +39,7 @@ def kept(tmp_path_factory):
 
 
 @together
+@pytest.mark.long
 def test_a_solution_comes_back_whole_from_a_file_and_from_a_worker(kept, python, tmp_path):
     solution, folder = kept
     main = f"""
@@ -159,6 +161,7 @@ def test_saved_model_cli_runs_each_signature(name, tmp_path):
 
 
 @together
+@pytest.mark.long
 def test_an_export_that_is_killed_between_its_renames_is_put_back(kept, python, tmp_path):
     script = """
 import os, pathlib, shutil, sys, fbsde_keras as fk
@@ -192,3 +195,15 @@ def test_every_kind_of_problem_can_be_recorded(name):
     assert FrozenPolicy(model.equation, freeze(model.policy)).agrees_with(twin.policy)
     for ours, theirs in zip(model.data, twin.data, strict=True):
         np.testing.assert_allclose(ours.array, theirs.array, 1e-6)
+
+
+def test_a_released_solution_and_keras_file_open_whole():
+    folder = FIXTURES / "format-2/saved"
+    stored = json.loads((folder / "expected.json").read_text())
+    solution = fk.Solution.load(folder / "solution.fbsde")
+    assert solution.model and solution.y0.tolist() == stored["y0"]
+    for name in ("y", "z", "r", "hedge"):
+        np.testing.assert_allclose(getattr(solution, name)(0.25, 95), stored[name], rtol=1e-4)
+    model = keras.saving.load_model(folder / "model.keras")
+    np.testing.assert_allclose(model.y0, stored["model_y0"], rtol=1e-6)
+    assert int(model.optimizer.iterations) == 4

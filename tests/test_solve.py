@@ -22,11 +22,13 @@ def test_y0_z_and_r_with_the_defaults(solved, name, parameters):
     assert_solved(*solved(name, **parameters), parameters.get("rtol", 1e-3))
 
 
+@pytest.mark.long
 def test_a_branch_that_the_learned_paths_would_never_visit(solved):
     """Always pushing the gap one way fits nearly every path exactly, and is 0.07% off."""
     assert_solved(*solved("controlled_brownian", strength=3, horizon=1))
 
 
+@pytest.mark.long
 def test_hjb_at_a_strength_where_z_matters(solved):
     """Z = 0 would give 4.600, which is 2.4% off."""
     assert_solved(*solved("hjb", strength=10))
@@ -65,6 +67,7 @@ def test_a_coupled_problem_with_four_different_sizes():
     assert_solved(problem, fk.solve(problem, 5e-3, progress=False), 5e-3)
 
 
+@pytest.mark.long
 def test_units_do_not_matter():
     small, large = (cases.option(spot) for spot in (0.01, 1e4))
     solutions = [fk.solve(problem, progress=False) for problem in (small, large)]
@@ -75,12 +78,14 @@ def test_units_do_not_matter():
     assert bars[0] == pytest.approx(bars[1], rel=0.3)
 
 
+@pytest.mark.long
 def test_a_looser_tolerance_costs_less():
     loose, tight = (fk.solve(cases.option(0.01), r, progress=False).summary() for r in (1e-2, 5e-4))
     assert loose["converged"] and tight["converged"]
     assert loose["iterations"] < tight["iterations"] and 4 * loose["paths"] < tight["paths"]
 
 
+@pytest.mark.long
 def test_a_digital_payoff():
     problem = cases.option(1, digital=True)
     solution = fk.solve(problem, 2e-3, progress=False)
@@ -88,6 +93,7 @@ def test_a_digital_payoff():
     assert solution.z(0, [1]).item() == pytest.approx(0.3752, rel=0.05)
 
 
+@pytest.mark.long
 def test_a_true_value_of_zero_and_a_seed_fixes_the_result():
     problem = fk.FBSDE(0, 1, diffusion=1, terminal=ops.sin)
     first, again, other = (fk.solve(problem, 1e-2, seed, progress=False) for seed in (1, 1, 2))
@@ -103,6 +109,7 @@ def test_a_run_cut_to_ten_iterations_says_so():
     assert "NO" in str(solution) and "Raise max_iterations" in str(solution)
 
 
+@pytest.mark.long
 def test_training_recovers_from_a_blow_up():
     problem = fk.problems.long_horizon()
     solution = fk.solve(problem, 0.1, progress=False)
@@ -120,6 +127,7 @@ def test_a_value_that_compounds_is_not_taken_for_a_blow_up():
     assert solution.z(0.25, [0.5]).item() == pytest.approx(-np.exp(4.125) * np.sin(0.5), rel=0.25)
 
 
+@pytest.mark.long
 def test_a_solution_that_explodes_raises():
     """-y' = y^2 from y = 2 is infinite after half the horizon."""
     problem = fk.FBSDE(0, 1, driver=lambda s: s.y**2, terminal=2)

@@ -38,12 +38,14 @@ def test_a_small_change_needs_no_training_and_no_compilation(first, change, monk
 
 
 @pytest.mark.parametrize("change", [{"strike": 1.0}, {"x0": 100, "strike": 110}])
+@pytest.mark.long
 def test_a_larger_change_trains_until_z_and_r_are_right(first, change):
     solution = solve(problem := fk.problems.merton_call(**change), start=first)
     assert_solved(problem, solution, 2e-3)
     assert solution.summary()["iterations"] > 0
 
 
+@pytest.mark.long
 def test_an_untrained_solution_can_be_stored_and_started_from(first, tmp_path):
     problem = fk.problems.merton_call(vol=0.26)
     solution = solve(problem, start=first, directory=tmp_path)

@@ -55,6 +55,7 @@ def timeline_of(problem, dtype="float32"):
     ],
     ids=["two pieces", "a late step", "one wild day"],
 )
+@pytest.mark.long
 def test_a_call_under_a_stepped_volatility(problem, starts, vols, exact):
     curves.with_reference(problem, starts, vols)
     assert problem.reference.y0 == pytest.approx(exact, rel=1e-5)
@@ -72,6 +73,7 @@ def test_a_payment_over_five_days():
     np.testing.assert_allclose(solution.y(days * DAY, np.zeros(3))[:, 0], exact, atol=0.15)
 
 
+@pytest.mark.long
 def test_a_yearly_cycle_over_32_years():
     def driver(s):
         return s.x * (1 - ops.cos(2 * np.pi * s.t) / 2)
@@ -101,6 +103,7 @@ def test_a_put_under_seven_pillars_takes_about_the_work_of_a_flat_one(tmp_path):
     assert_mean(left.delta, 0, slack=0.05)  # Euler's bias is under 0.5% of the price.
 
 
+@pytest.mark.long
 def test_a_market_that_closes_at_weekends():
     problem = call(lambda t: 0.25 * ops.cast(t * 365 % 7 < 5, t.dtype))
     days = np.arange(365)
@@ -109,6 +112,7 @@ def test_a_market_that_closes_at_weekends():
     )
 
 
+@pytest.mark.long
 def test_a_smooth_spike_of_one_hour():
     """It adds 0.02 to the variance, so the price is that at a volatility of root 0.06."""
 
@@ -123,6 +127,7 @@ def test_a_smooth_spike_of_one_hour():
     )
 
 
+@pytest.mark.long
 def test_a_window_in_a_jump_rate_and_a_step_in_a_jump_size():
     """For g = x, R is the size, and Y0 the integral of the rate times the size."""
     jumps = fk.Jumps(
@@ -139,6 +144,7 @@ def test_a_window_in_a_jump_rate_and_a_step_in_a_jump_size():
 
 
 @pytest.mark.parametrize("noise", [0, 1e-4])
+@pytest.mark.long
 def test_a_step_in_a_clock_that_is_part_of_the_state(noise):
     def diffusion(s):
         return ops.where(s.x[:, 1:] < 0.22, 0.4, 0.2) * s.x * np.array([1, 0]) + [0, noise]
@@ -150,6 +156,7 @@ def test_a_step_in_a_clock_that_is_part_of_the_state(noise):
     assert solution.z(0, [100, 0])[0, 0, 0] == pytest.approx(22.05, rel=0.05)
 
 
+@pytest.mark.long
 def test_a_control_whose_cost_steps_on_a_date():
     def cost(t):
         return 1 + 3 * (t >= 0.37 - 1e-6)
@@ -172,6 +179,7 @@ def test_a_control_whose_cost_steps_on_a_date():
     assert abs(solution.objective + riccati(0) @ [0.5, 1]) < 2 * solution.objective_error
 
 
+@pytest.mark.long
 def test_an_argmax_may_read_a_clock_in_the_state():
     """With P = 1 the best u is -x, at a cost of (1 + 0.09) / 2."""
     problem = fk.Control(
@@ -190,6 +198,7 @@ def test_an_argmax_may_read_a_clock_in_the_state():
     assert solution.z(0.5, [0.6, 0.5])[0, 0, 0] == pytest.approx(-0.3, rel=0.05)
 
 
+@pytest.mark.long
 def test_what_the_scan_misses_shows_in_the_bar(monkeypatch):
     monkeypatch.setattr(Timeline, "from_scan", lambda scan, dtype: Timeline.uniform(0.25, dtype))
     problem = curves.stepped_call([0, 30 * DAY, 31 * DAY], [0.2, 1.5, 0.2], horizon=0.25)

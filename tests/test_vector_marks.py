@@ -62,6 +62,7 @@ def test_the_basis_is_orthonormal_and_the_nodes_give_the_mean_size(count, k, pow
     np.testing.assert_allclose(found / scale, states.x @ np.sin(days).mean(0) / scale, atol=2e-5)
 
 
+@pytest.mark.long
 def test_the_crash_basket_through_each_interface(tmp_path):
     problem = fk.problems.crash_basket()
     solution = solve(problem, directory=tmp_path / "run")

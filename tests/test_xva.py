@@ -84,6 +84,7 @@ def test_options_with_their_own_maturities_curves_and_jumps():
     assert_right(fk.solve(problem, 5e-3, progress=False), [sum(values), cva, 0, 0], slack=1e-4)
 
 
+@pytest.mark.long
 def test_opposite_trades_net_to_zero_and_no_default_risk_gives_no_cva():
     trades = [("call", 0, 90, 1), ("put", 0, 90, -1), ("forward", 0, 90, -1)]
     netted = equation_of(fk.problems.xva(trades, own_default_rate=0.1, borrowing_spread=0.1))

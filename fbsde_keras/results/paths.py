@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fbsde_keras import runtime
 from fbsde_keras.errors import Array, whole
 from fbsde_keras.serving.endpoints import Endpoints
 from fbsde_keras.simulate import jumps
@@ -75,7 +74,6 @@ def simulate(endpoints: Endpoints, paths: int, seed: int, x0: Array) -> Paths:
 
 def _chunks(run: Any, paths: int, seed: int, chunk: int) -> Iterator[tuple[int, dict[str, Array]]]:
     for first in range(0, paths, chunk):
-        with runtime.computing():
-            found = run(np.minimum(first + np.arange(chunk), paths - 1), np.array(seed, np.int64))
+        found = run(np.minimum(first + np.arange(chunk), paths - 1), np.array(seed, np.int64))
         jumps.check(np.max(found.pop("fault")))
         yield first, found
