@@ -13,8 +13,8 @@ from fbsde_keras.problems.reference import known
     [
         ("exponential_twin", {}),
         pytest.param("lq_jumps", {"d": 10, "form": "fbsde"}, marks=pytest.mark.long),
-        ("coupled_sine", {}),
-        ("controlled_brownian", {"rtol": 5e-3}),
+        pytest.param("coupled_sine", {}, marks=pytest.mark.long),
+        pytest.param("controlled_brownian", {"rtol": 5e-3}, marks=pytest.mark.long),
         pytest.param("quadratic_gradient", {}, marks=pytest.mark.long),
     ],
 )
