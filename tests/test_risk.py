@@ -194,9 +194,9 @@ def test_hestons_greeks():
 @pytest.mark.long
 def test_a_hundred_deltas():
     """The assets are alike, so each delta is a hundredth of the slope in all of them together."""
-    solution = solve(fk.problems.merton_basket(100, 1.05), 5e-3)
+    solution = solve(fk.problems.merton_basket(100))
     below, above = (
-        k * fk.problems.merton_basket(100, 1.05 / k).reference.y0 for k in (0.998, 1.002)
+        k * fk.problems.merton_basket(100, 0.9 / k).reference.y0 for k in (0.998, 1.002)
     )
     found, exact = solution.estimate(0, np.ones(100), 1, 0.01), (above - below) / 0.004 / 100
     assert found.converged and np.linalg.norm(found.value - exact) < 0.01 * 10 * exact

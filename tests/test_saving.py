@@ -154,7 +154,7 @@ def test_saved_model_cli_runs_each_signature(name, tmp_path):
     given = {"t": "[0.5]", "x": "[[1.1]]", "w": "[[0.2]]", "traded": "[0]", "paths": 2, "seed": 0}
     for key, signature in fk.load(tmp_path).signatures.items():
         inputs = ";".join(f"{k}={given[k]}" for k in signature.structured_input_signature[1])
-        flags = ["--tag_set=serve", f"--signature_def={key}", f"--input_exprs={inputs or '_=0'}"]
+        flags = ["--tag_set=serve", f"--signature_def={key}", f"--input_exprs={inputs or ';'}"]
         command = [Path(sys.executable).with_name("saved_model_cli"), "run", f"--dir={tmp_path}"]
         done = subprocess.run([*command, *flags], capture_output=True, text=True, check=False)
         assert done.returncode == 0 and "Result for output key" in done.stdout, done.stderr
@@ -179,8 +179,8 @@ fk.DeepFBSDE(fk.problems.hjb(2), 2, width=2).export("models/call")
     assert [path.name for path in (tmp_path / "models").iterdir()] == ["call"]
 
 
-KINDS = ["cgmy_call", "crash_basket", "heston_american_put", "cva", "execution"]
-MORE_KINDS = ["jump_driver", "avellaneda_stoikov", "autocall", "lq_dense", "svcj_call", "dividends"]
+KINDS = ["cgmy_call", "crash_basket", "heston_american_put", "autocall", "dividends"]
+MORE_KINDS = ["jump_driver", "avellaneda_stoikov", "cva", "lq_dense", "svcj_call", "execution"]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A traced function as plain data: a list of TensorFlow's raw operations, and their numbers."""
 
 import functools
+import inspect
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -186,6 +187,8 @@ class Graph:
             for op, inputs, attributes, place, bodies in fields["nodes"]:
                 if not (op in OWN_KINDS or only_computes(op)):
                     raise ValueError(f"it holds the operation {op}, which no function of ours has")
+                if op not in OWN_KINDS:  # JSON has them by name, and `sources` must be in order.
+                    inputs = {name: inputs[name] for name in parameters(op) if name in inputs}
                 value = None if place is None else Data(arrays[place])
                 node = Node(op, inputs, attributes, value, tuple(map(graph, bodies)))
                 nodes.append(node._replace(inputs=node.mapped(_parsed)))
@@ -229,6 +232,12 @@ def run(node: Node, values: Sequence[Sequence[Tensor]], read: Read, batch: int) 
 def definition(op: str) -> Any:
     """TensorFlow's `OpDef` for an operation."""
     return tf.Graph().op_def_for_type(op)
+
+
+@functools.cache
+def parameters(op: str) -> list[str]:
+    """The keywords of `tf.raw_ops.<op>`: its inputs, and then the attributes it can't infer."""
+    return list(inspect.signature(getattr(tf.raw_ops, op)).parameters)
 
 
 def only_computes(op: str) -> bool:

@@ -1,7 +1,5 @@
 """From a Python function to a `Graph`, with its arrays and weights copied in."""
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -160,14 +158,8 @@ def _count(argument: Any, proto: Any) -> int:
     return len(proto.attr[argument.type_list_attr].list.type) if argument.type_list_attr else 1
 
 
-@functools.cache
-def _parameters(op: str) -> list[str]:
-    """The keywords of `tf.raw_ops.<op>`: its inputs, and then the attributes it can't infer."""
-    return list(inspect.signature(getattr(tf.raw_ops, op)).parameters)
-
-
 def _operation(proto: Any, sources: list[Source]) -> Node:
-    arguments, parameters = graphs.definition(proto.op).input_arg, _parameters(proto.op)
+    arguments, parameters = graphs.definition(proto.op).input_arg, graphs.parameters(proto.op)
     remaining, inputs = iter(sources), {}
     for name, argument in zip(parameters, arguments, strict=False):
         taken = [next(remaining) for _ in range(_count(argument, proto))]

@@ -27,8 +27,8 @@ class Bellman(Controlled):
 
     sense = 1.0
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, *args: Any, **named: Any) -> None:
+        super().__init__(*args, **named)
         probes = self.probes(4)
         other = probes._replace(u=self.probes(4, seed=1).u * 0.99)
         pushed = np.asarray(self.drift(probes) != self.drift(other)).any(0)

@@ -53,11 +53,11 @@ def utility_of(problem: Captured) -> Utility | None:
 class Entropic(Bellman):
     """The value is level + factor exp(Y). It is a martingale, which gives the driver."""
 
-    def __init__(self, problem: Captured, *args: Any) -> None:
+    def __init__(self, problem: Captured, *args: Any, **named: Any) -> None:
         utility = utility_of(problem)
         assert utility is not None
         self.utility, self.sense = utility, float(np.sign(utility.factor))
-        super().__init__(problem, *args)
+        super().__init__(problem, *args, **named)
 
     @property
     def integrates(self) -> bool:

@@ -132,7 +132,8 @@ class Greeks:
 
     @functools.cached_property
     def _bend_error(self) -> Array:
-        steps = self._lengths(0.0, self.equation.x0) / 50
+        # Wide, since a kink of g at x0 leaves a small step in the blocks' gradient.
+        steps = self._lengths(0.0, self.equation.x0) / 4
         change = self._block_slopes(np.diag(steps)) - self._block_slopes(-np.diag(steps))
         return self._correction(np.moveaxis(change, 0, -1) / (2 * steps), 2)
 
