@@ -8,7 +8,7 @@ from keras import ops
 import fbsde_keras as fk
 from fbsde_keras import compiled
 from fbsde_keras.estimate.estimator import Goal
-from fbsde_keras.estimate.multilevel import multilevel
+from fbsde_keras.estimate.multilevel import use_levels
 from fbsde_keras.estimate.origin import Origin
 from fbsde_keras.estimate.sampling import ValueSampler
 
@@ -64,7 +64,7 @@ def test_two_levels_agree_with_the_formula_and_take_less_work(first):
     model = first.model
     origin = Origin(ValueSampler(model.policy, 1, False), model.timeline, np.ones(1), 8, map)
     y = origin.estimator(origin.y, Goal(7e-4, 0, None), np.ones(1))
-    y.begin(multilevel(origin, y))
+    use_levels(origin, y, origin.y)
     y.sharpen()
     assert abs(y.estimate.value - 0.227266) < 2 * y.estimate.error < 4e-4
     assert y.ladder.steps_per_path < 0.7 * 7 * y.ladder.base

@@ -1,6 +1,7 @@
 """All derivatives of one order at one state, each sampled until it meets its tolerance."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -9,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fbsde_keras.errors import Array, DivergenceError
-from fbsde_keras.estimate.estimator import AIM, Estimator, Goal
+from fbsde_keras.estimate.estimator import AIM, STEP_SHARE, Estimator, Goal
+from fbsde_keras.estimate.multilevel import use_levels
 from fbsde_keras.estimate.origin import Origin
 from fbsde_keras.estimate.stencil import RICHARDSON, Probe, Stencil, width_bias
 from fbsde_keras.simulate.grid import Grid
@@ -144,6 +146,7 @@ class _Entry:
             if sharp:
                 return
             estimator.floor[: self._n] = self._rounding + clear
+            use_levels(self._origin, estimator, self._sample)
             estimator.sharpen()
             sharp = True
 
@@ -171,16 +174,16 @@ class _Entry:
         size = np.abs(place.value) + np.abs(place.slope) @ np.abs(self._origin.x)
         return eps * size * np.abs(self._stencil.weights[0]).sum()
 
+    def _sample(self, first: int, grid: Grid, hedged: bool = True) -> Array:
+        probe = functools.partial(self._probe, hedged=hedged)
+        return np.hstack(list(self._stencil.apply(probe, first, grid)))
+
     def _start(self) -> None:
         stencil, place, n = self._stencil, self._place, self._n
-
-        def sample(first: int, grid: Grid) -> Array:
-            return np.hstack(list(stencil.apply(self._probe, first, grid)))
-
         spread = np.tile(_usual_change(place), len(RICHARDSON))
         try:
             found = self._origin.estimator(
-                sample, self._effort.goal, spread, len(stencil.moves) / self._effort.budget
+                self._sample, self._effort.goal, spread, len(stencil.moves) / self._effort.budget
             )
         except (DivergenceError, RateError):
             if not len(self._ways):
@@ -225,11 +228,11 @@ def _wide_gradient(origin: Origin, probe: Probe, place: Place, effort: Effort) -
     while not place.fits(width * np.vstack([np.diag(lengths), -np.diag(lengths)])) and width > 1e-5:
         width /= 2
 
-    def sample(first: int, grid: Grid) -> Array:
+    def sample(first: int, grid: Grid, hedged: bool = True) -> Array:
         random = np.random.default_rng([origin.sampler.seed, first])
         ways = random.choice([-1.0, 1.0], (origin.sampler.batch, d))
         ways -= ways @ leads.T @ leads
-        up, down = (probe(first, grid, side * width * ways * lengths) for side in (1, -1))
+        up, down = (probe(first, grid, side * width * ways * lengths, hedged) for side in (1, -1))
         surprise = (up - down) / (2 * width) - ways @ across.T
         return (across + surprise[:, :, None] * ways[:, None]).reshape(len(ways), -1)
 
@@ -245,12 +248,34 @@ def _wide_gradient(origin: Origin, probe: Probe, place: Place, effort: Effort) -
     rest.bias = np.repeat(place.bias, d) * BIAS_STEEPNESS / d**0.5
     rest.floor = width**2 * typical(rest.estimate.value) / 2
     _aim(rest, effort._replace(finer=1))
-    rest.sharpen()
-    found = rest.estimate
-    if np.linalg.norm(found.error) > np.linalg.norm(rest.tolerance):
+    use_levels(origin, rest, sample)
+    if not _sharpen_lengths(rest, n):
         limits.append(f"The error of the gradient is over {effort.goal.rtol:g} of its length.")
+    found = rest.estimate
     value, error = value + found.value.reshape(n, d), np.hypot(error, found.error.reshape(n, d))
     return Derivatives(value / lengths, error / lengths, limits)
+
+
+def _sharpen_lengths(estimator: Estimator, rows: int) -> bool:
+    """Works until each row's bars meet the tolerance in length, and says whether they do.
+
+    Among many entries some always look biased by chance, so `Estimator.sharpen` would never stop.
+    """
+
+    def length(values: Array) -> Array:
+        return np.linalg.norm(values.reshape(rows, -1), axis=1)
+
+    while True:
+        ladder, found, allowed = estimator.ladder, estimator.estimate, length(estimator.tolerance)
+        short = length(found.error) > allowed
+        hopeless = length(found.other) > np.maximum(allowed, length(found.noise))
+        if not (short & ~hopeless).any() or ladder.paths >= estimator.most_paths:
+            return not short.any()
+        biased = length(ladder.certain_step_bias) > STEP_SHARE * allowed
+        if biased.any() and ladder.base < estimator.finest_base:
+            estimator.begin(ladder.finer(2))
+        else:
+            ladder.add(ladder.paths / 2)
 
 
 def _aim(estimator: Estimator, effort: Effort) -> None:

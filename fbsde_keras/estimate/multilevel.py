@@ -5,12 +5,13 @@ Those differences then need neither the blocks nor many paths (Giles, 2008).
 """
 
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 
 from fbsde_keras.errors import Array
 from fbsde_keras.estimate.estimator import AIM, Estimator
-from fbsde_keras.estimate.ladder import COMBINATIONS, Ladder, planning_variance
+from fbsde_keras.estimate.ladder import COMBINATIONS, planning_variance
 from fbsde_keras.estimate.origin import Origin
 from fbsde_keras.simulate.grid import Grid
 from fbsde_keras.simulate.noise import AUDIT
@@ -25,16 +26,18 @@ TRIAL_SHARE = 0.02  # Of the paths that are wanted, if that is more than the fir
 WORTH_TRYING = 4  # Times the first paths. Trying costs as much as those did.
 
 
-def multilevel(origin: Origin, y: Estimator) -> Ladder | None:
-    """An empty ladder for Y, if one of this kind would reach the tolerance with less work."""
+def use_levels(origin: Origin, y: Estimator, sample: Callable[..., Array]) -> None:
+    """Gives the estimator such a ladder, if that would reach its tolerance with less work.
+
+    `sample(first_path, grid, hedged=True)` gives its samples.
+    """
     sampler, ladder, tolerance = origin.sampler, y.ladder, y.tolerance
     wanted = min(y.paths_needed(AIM * tolerance), y.most_paths)
     if not sampler.linear or wanted < WORTH_TRYING * ladder.paths:
-        return None
+        return
 
     def parts(first: int) -> Array:
-        batches = [sampler(first, grid, origin.x) for grid in ladder.grids]
-        return np.array([[each.value, each.value + each.hedge] for each in batches]).swapaxes(0, 1)
+        return np.array([[sample(first, g, hedged=v) for g in ladder.grids] for v in (True, False)])
 
     firsts = range(AUDIT, AUDIT + max(ladder.paths, int(TRIAL_SHARE * wanted)), ladder.batch)
     hedged, payoffs = np.concatenate(list(origin.mapper(parts, firsts)), 2)
@@ -49,7 +52,7 @@ def multilevel(origin: Origin, y: Estimator) -> Ladder | None:
 
     def share(level: int, ratio: int) -> float:
         """Of the work of a path that is hedged on each grid."""
-        return STEP_SHARES[level] + (1 - STEP_SHARES[level]) * unhedged_share / ratio
+        return STEP_SHARES[level] + unhedged_share / ratio
 
     def work(level: int, ratio: int) -> float:
         differences = payoffs - payoffs[level]
@@ -59,15 +62,13 @@ def multilevel(origin: Origin, y: Estimator) -> Ladder | None:
     ratios = [each for each in RATIOS if each == 1 or WORTH_TRYING * each * ladder.batch <= wanted]
     level, ratio = min(itertools.product(range(3), ratios), key=lambda pair: work(*pair))
     if not LEAST_GAIN * work(level, ratio) < paths(variances(hedged)):
-        return None
+        return
 
-    def sample(first: int, grids: list[Grid]) -> Array:
-        starts = range(first, first + ratio * sampler.batch, sampler.batch)
-        main = [sampler(start, grids[level], origin.x) for start in starts]
-        found = np.tile(np.concatenate([each.value for each in main]), (3, 1, 1))
-        for other in {0, 1, 2} - {level}:
-            payoff = sampler(first, grids[other], origin.x, hedged=False).value
-            found[other, : sampler.batch] += ratio * (payoff - main[0].value - main[0].hedge)
+    def two_levels(first: int, grids: list[Grid]) -> Array:
+        starts = range(first, first + ratio * ladder.batch, ladder.batch)
+        found = np.tile(np.concatenate([sample(each, grids[level]) for each in starts]), (3, 1, 1))
+        payoffs = np.array([sample(first, grid, hedged=False) for grid in grids])
+        found[:, : ladder.batch] += ratio * (payoffs - payoffs[level])
         return found
 
-    return ladder.of(sample, ratio * sampler.batch, share(level, ratio))
+    y.begin(ladder.of(two_levels, ratio * ladder.batch, share(level, ratio)))

@@ -36,10 +36,11 @@ class Origin:
     ceiling: float = np.inf
     pace: Array | None = None
 
-    def y(self, first: int, grid: Grid, move: Array | float = 0.0) -> Array:
+    def y(self, first: int, grid: Grid, move: Array | float = 0.0, hedged: bool = True) -> Array:
         """Samples of Y at x, or so far from it, [B, n]."""
         pace = 1.0 if self.pace is None else self.pace
-        batch = self.sampler(first, grid, self.x + move, ceiling=self.ceiling, pace=pace)
+        x = self.x + move
+        batch = self.sampler(first, grid, x, ceiling=self.ceiling, pace=pace, hedged=hedged)
         return batch.value if self.pace is None else reweighted(batch.value, np.exp(batch.log_odds))
 
     def quietest(self, goal: Goal, spread: Array) -> tuple["Origin", Estimator]:

@@ -45,7 +45,6 @@ class Batch(NamedTuple):
     Attributes:
         start: The value block at the path's start, [B, n]; zero where the run has no use for it.
         correction: What to add to `start` for an estimate of the true value there, [B, n].
-        hedge: Z's and R's martingale carried to the start, which `correction` has taken off.
         curvature: The terms of `Sensitivity.curvature`, carried to the start: [3, B, n].
         x: Where the path ended, after any events there, [B, d].
         tilt: The integral of the squared drift given to W, [B].
@@ -57,7 +56,6 @@ class Batch(NamedTuple):
 
     start: Array
     correction: Array
-    hedge: Array
     curvature: Array
     x: Array
     tilt: Array
@@ -107,7 +105,6 @@ class _Sums(NamedTuple):
     predicted: Tensor
     start: Tensor
     correction: Tensor
-    hedge: Tensor
     curvature: Tensor
     tilt: Tensor
     variation: Tensor
@@ -248,8 +245,7 @@ class ValueSampler:
 
         def observe(step: Step, sums: _Sums) -> _Sums:
             point, _, tilt, (sensitivity, slopes) = step.choice
-            weight, predicted, start, correction, hedge, curvature, *sizes = sums
-            energy, variation, likelihood = sizes
+            weight, predicted, start, correction, curvature, energy, variation, likelihood = sums
             dt, is_first = step.moment.dt, step.moment.index == first
             y, driver = point.y, sensitivity.driver(point)
             martingale = hedge_if_wanted(step) if self.linear else martingale_of(step.choice, step)
@@ -292,14 +288,15 @@ class ValueSampler:
                 weight, likelihood = weight * ratio[..., None], likelihood * ratio
             if slopes and self._grows and not self.linear:
                 weight = rows.product(weight, sensitivity.growth(slopes, step.increments, tilt))
-            gain = at_start(weight, martingale)
-            sizes = [energy, variation + tf.square(gain), likelihood]
-            return _Sums(weight, predicted, start, correction, hedge + gain, curvature, *sizes)
+            variation += tf.square(at_start(weight, martingale))
+            return _Sums(
+                weight, predicted, start, correction, curvature, energy, variation, likelihood
+            )
 
         # Without the value block, the weight's rounding would fall on the whole payoff.
         unit = rows.identity(self.batch, "float64" if self.linear else equation.dtype)
         nothing = _Sums(
-            unit, zero, zero, zero, zero, tf.stack([zero] * 3), zero[:, 0], zero, zero[:, :1] + 1
+            unit, zero, zero, zero, tf.stack([zero] * 3), zero[:, 0], zero, zero[:, :1] + 1
         )
         x0 = tf.where(from_start, scheme.start().x, x)
 
@@ -324,6 +321,4 @@ class ValueSampler:
         last, x = end.passage, end.passage.x if end.passage else end.x
         stopped = Stop(last.arrival, x, last.running, end.after, sums.weight) if last else ()
         sizes = sums.tilt, sums.variation, sums.likelihood, scheme.log_odds(end.clocks)
-        return Batch(
-            sums.start, correction, sums.hedge, sums.curvature, x, *sizes, stopped
-        ), end.fault
+        return Batch(sums.start, correction, sums.curvature, x, *sizes, stopped), end.fault

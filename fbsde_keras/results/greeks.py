@@ -19,7 +19,7 @@ from fbsde_keras.estimate.derivatives import (
 )
 from fbsde_keras.estimate.duality import Dual
 from fbsde_keras.estimate.estimator import AIM, Estimator, Goal
-from fbsde_keras.estimate.multilevel import multilevel
+from fbsde_keras.estimate.multilevel import use_levels
 from fbsde_keras.estimate.origin import Origin
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.estimate.stencil import Probe
@@ -198,8 +198,8 @@ class Greeks:
         if not isinstance(equation, Bellman):
             return origin.y
 
-        def value(first: int, grid: Grid, move: Array) -> Array:
-            y = origin.y(first, grid, move)
+        def value(first: int, grid: Grid, move: Array, hedged: bool = True) -> Array:
+            y = origin.y(first, grid, move, hedged)
             mean = tf.constant(y.mean(keepdims=True))
             return equation.value(mean).numpy() + equation.value_slope(mean).numpy() * (
                 y - y.mean()
@@ -236,8 +236,7 @@ class Greeks:
                 * np.finfo(self.equation.dtype).eps
                 * (abs(place.value) + abs(place.slope) @ abs(x))
             )
-            if cheaper := multilevel(origin, y):
-                y.begin(cheaper)
+            use_levels(origin, y, origin.y)
             y.sharpen()
             return Derivatives(y.estimate.value, y.estimate.error, y.limits("Y"))
         effort = effort._replace(goal=effort.goal._replace(atol=0.0))
@@ -254,7 +253,7 @@ class Greeks:
             y = self._blocks.fields(*self._tensors(horizon, states), "y")["y"]
             return np.asarray(equation.value(y) if isinstance(equation, Bellman) else y, float)
 
-        def probe(first: int, grid: Grid, move: Array) -> Array:
+        def probe(first: int, grid: Grid, move: Array, hedged: bool = True) -> Array:
             return payoff((x + move).tobytes()) * np.ones((self.sampler.batch, 1))
 
         origin = Origin(self.sampler, self.answer.timeline, x, 1, map)

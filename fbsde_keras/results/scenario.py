@@ -114,10 +114,10 @@ def _change(greeks: Greeks, model: DeepFBSDE, survey: Survey, effort: Effort) ->
     after = _paced(greeks.sampler.policy, after, survey)
     old_probe, new_probe = greeks.probe(before), greeks.probe(after)
 
-    def probe(first: int, grid: Grid, move: Array) -> Array:
+    def probe(first: int, grid: Grid, move: Array, hedged: bool = True) -> Array:
         parts = 4 // grid.draws  # As the ladder split its coarsest grid.
         same = model.timeline.grid(grid.steps // parts).split(parts, grid.draws)
-        return new_probe(first, same, move) - old_probe(first, grid, move)
+        return new_probe(first, same, move, hedged) - old_probe(first, grid, move, hedged)
 
     of_value, place = isinstance(equation, Bellman), greeks.place(0.0, before.x, bias)
     least = FINEST_CHANGE * np.maximum(settings.rtol * np.abs(place.value), settings.atol)

@@ -12,7 +12,7 @@ from fbsde_keras.estimate.duality import Dual
 from fbsde_keras.estimate.estimator import AIM, FINEST_BASE, ROUNDING, STEP_SHARE, Estimator
 from fbsde_keras.estimate.ladder import FINE, MIDDLE, VALUE, Z95, Ladder, Mapper
 from fbsde_keras.estimate.marginal import in_rewards, marginal_value
-from fbsde_keras.estimate.multilevel import multilevel
+from fbsde_keras.estimate.multilevel import use_levels
 from fbsde_keras.estimate.origin import Origin
 from fbsde_keras.estimate.sampling import ValueSampler
 from fbsde_keras.estimate.tables import distortion, quadrature_error, sampling_error
@@ -88,8 +88,8 @@ class Assessor:
         # Y, Z and R matter to a control only through u, which the review has judged.
         checks = [] if equation.controls else self._function_checks(audited, y0)
         hedged = y0.ladder
-        if not equation.over_region and (cheaper := multilevel(origin, y0)):
-            y0.begin(cheaper)
+        if not equation.over_region:
+            use_levels(origin, y0, origin.y)
         return Assessment(y0, hedged, audited, review, [*checks, *review.failures])
 
     def fit(self, assessment: "Assessment") -> Fit:

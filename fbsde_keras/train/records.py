@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from fbsde_keras import files
+from fbsde_keras import compiled, files
 from fbsde_keras.capture.graph import Graph
 from fbsde_keras.data import Data
 from fbsde_keras.errors import Array
@@ -108,6 +108,7 @@ class Record(NamedTuple):
         return cls(entries, arrays)
 
     def restored(self) -> Any:
+        compiled.start()
         made: list[Any] = []
 
         def value_of(plain: Any) -> Any:
