@@ -39,7 +39,7 @@ def timed(command: list[str], env: dict[str, str] | None = None) -> dict[str, An
 
 
 def work(
-    kind: str, name: str, parameters: dict[str, Any], tree: str | None = None, **options: Any
+    kind: str, name: str, parameters: dict[str, Any], tree: Any = None, **options: Any
 ) -> dict[str, Any]:
     """One of `workloads`, on the package in this `tree` or else in the working one."""
     arguments = [kind, name, json.dumps(parameters), json.dumps(options)]

@@ -30,12 +30,12 @@ def _timed(work: Callable[[], Any]) -> tuple[Any, float]:
 
 def solve(make: Maker, then: dict[str, Any] | None = None, **options: Any) -> dict[str, Any]:
     """With `then`, it is a second solve that counts, with those parameters changed."""
-    solving = functools.partial(fk.solve, progress=False, **options)
+    options["progress"] = False
     if then:
-        first = solving(make())
+        first = fk.solve(make(), **options)
         if "start" in inspect.signature(fk.solve).parameters:  # `make bench` runs any commit.
-            solving = functools.partial(solving, start=first)
-    solution, seconds = _timed(functools.partial(solving, make(**then or {})))
+            options["start"] = first
+    solution, seconds = _timed(functools.partial(fk.solve, make(**then or {}), **options))
     residual = (solution.history["loss"] or [np.nan])[-1]
     return {**solution.summary(), "residual": residual, "call": seconds}
 
