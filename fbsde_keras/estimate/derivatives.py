@@ -28,6 +28,7 @@ RANDOM_WIDTH = 0.03  # In each component. Its square is the relative bias, at mo
 SMALL_ENTRY = 0.5  # Of the root mean square entry. Smaller ones are measured against that.
 BIAS_STEEPNESS = 2.0  # How much faster a bias may change with x than Y's own scale suggests.
 CHEAP = 0.07  # Of the budget: a few seconds.
+OUT_OF_REACH = 2  # Times the budget. An entry that needs more gets only those seconds.
 UNWATCHED = 1e30  # A size at which a column always meets its tolerance.
 
 
@@ -147,6 +148,8 @@ class _Entry:
                 return
             estimator.floor[: self._n] = self._rounding + clear
             use_levels(self._origin, estimator, self._sample)
+            if estimator.paths_needed(estimator.tolerance) > OUT_OF_REACH * estimator.most_paths:
+                estimator.budget = CHEAP
             estimator.sharpen()
             sharp = True
 
