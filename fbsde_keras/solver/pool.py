@@ -3,18 +3,18 @@
 import collections
 import contextlib
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import joblib
 import numpy as np
 import tensorflow as tf
 
 from fbsde_keras.errors import Array, DivergenceError
 from fbsde_keras.simulate.jumps import RateError
 
-THREADS = joblib.cpu_count()  # XLA keeps one batch on one core.
+THREADS = os.cpu_count() or 1  # XLA keeps one batch on one core.
 JOBS_AHEAD = 3  # For each thread, so that none waits while a slow job's result is awaited.
 # Between two exchanges of results. Each worker then waits for the slowest, for about one job.
 JOBS_PER_EXCHANGE = 96
