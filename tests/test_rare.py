@@ -125,3 +125,10 @@ def test_weights_undo_any_proposal(log_rate, reads_x, seed):
     assert (count > 0).mean() > 0.3
     samples = np.column_stack([weight, weight * total, weight * count / level])
     assert_mean(samples, [1, 0.3 * level, 1])
+
+
+@pytest.mark.long
+def test_a_bermudan_far_out_of_the_money_is_not_taken_for_a_blow_up():
+    problem = fk.problems.bermudan_put(319, 161, 1.39, 12, 0.043, 0.155)
+    solution = fk.solve(problem, 3e-3, 5, atol=1e-4, progress=False)
+    assert_right(solution, problem.reference.y0)

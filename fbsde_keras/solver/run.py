@@ -143,6 +143,8 @@ class Run:
     def _check(self, losses: Array) -> None:
         scales = self.model.policy.scales
         size = scales.y_std.numpy().astype(float) ** 2 + scales.y0.numpy().astype(float) ** 2
+        if self.survey.tails:  # Y0 is then tiny beside the errors that early training gets over.
+            size += scales.g_std.numpy().astype(float) ** 2
         relative = (losses[:, size > 0] / size[size > 0]).max(1, initial=0)
         if np.isnan(losses).any(1).mean() > MOST_NOT_FINITE or np.nanmedian(relative) > BLOW_UP:
             raise DivergenceError("The terminal mismatch grew without bound or turned NaN.")
