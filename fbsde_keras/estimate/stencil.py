@@ -15,7 +15,8 @@ from fbsde_keras.errors import Array
 from fbsde_keras.simulate.grid import Grid
 
 # Samples [B, n] for a first path and a grid, from a state that is moved by [d] or [B, d].
-Probe = Callable[..., Array]  # As `Origin.y`: samples [B, n] from a moved state.
+# Its arguments are those of `Origin.y`.
+Probe = Callable[..., Array]
 WIDTHS = (1, 2, 3, 1 / 2)
 RICHARDSON = np.array(
     [
